@@ -1,0 +1,1 @@
+"""What is kept and served: counters, catalogue, matrix, log, models and the Feast stores."""

@@ -1,0 +1,19 @@
+"""Settings with units. Each is the text the user wrote, and knows its value."""
+
+import humanfriendly
+
+
+class Duration(str):
+    """Such as "30m" or "7d". "none" means no limit, and has the value 0."""
+
+    @property
+    def us(self) -> int:
+        return 0 if self.lower() == "none" else round(humanfriendly.parse_timespan(self) * 1e6)
+
+
+class Size(str):
+    """Such as "512MiB"."""
+
+    @property
+    def bytes(self) -> int:
+        return int(humanfriendly.parse_size(self))

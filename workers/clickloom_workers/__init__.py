@@ -1,0 +1,1 @@
+"""What runs: sources, decoding, the join, stages, jobs and the command line."""
