@@ -1,0 +1,59 @@
+"""The fields of an impression, and the families of counters kept over them."""
+
+from clickloom_featurestore.section import Section
+from clickloom_models.units import Duration
+
+AD_FIELDS = (
+    "title",
+    "description",
+    "url",
+    "bid_term",
+    "ad_group_id",
+    "campaign_id",
+    "advertiser_id",
+)
+CONTEXT_FIELDS = ("geo", "device")
+ATTRIBUTES = ("age", "gender", "marital_status", "interests", "occupation")
+
+
+class Family(Section):
+    """Counters for each combination of these fields. No half-life means `counters.half_life`."""
+
+    fields: tuple[str, ...]
+    half_life: Duration | None = None
+    ctr_by_position: bool = False
+
+
+def text_fields(attributes: tuple[str, ...]) -> tuple[str, ...]:
+    """Every text column of an impression."""
+    ids = ("impression_id", "request_id", "query", "user_id", "ad_id")
+    return (*ids, *AD_FIELDS, *CONTEXT_FIELDS, *attributes)
+
+
+_AD_LEVELS = {
+    "ad": "ad_id",
+    "url": "url",
+    "bid_term": "bid_term",
+    "ad_group": "ad_group_id",
+    "campaign": "campaign_id",
+    "advertiser": "advertiser_id",
+}
+
+DEFAULT_FAMILIES: dict[str, Family | tuple[str, ...]] = {
+    "query": ("query",),
+    **{name: (field,) for name, field in _AD_LEVELS.items()},
+    **{f"query_{name}": ("query", field) for name, field in _AD_LEVELS.items()},
+    "query_ad": Family(fields=("query", "ad_id"), ctr_by_position=True),
+    "user": ("user_id",),
+    "user_query": ("user_id", "query"),
+    "user_ad": ("user_id", "ad_id"),
+    "user_advertiser": ("user_id", "advertiser_id"),
+    "user_url": ("user_id", "url"),
+    "user_query_url": ("user_id", "query", "url"),
+    "demographic": ("age_band", "gender"),
+    "demographic_query": ("age_band", "gender", "query"),
+    "demographic_advertiser": ("age_band", "gender", "advertiser_id"),
+    "marital_status": ("marital_status",),
+    "interests": ("interests",),
+    "occupation": ("occupation",),
+}

@@ -1,0 +1,7 @@
+"""The base of every table in clickloom.toml."""
+
+import msgspec
+
+
+class Section(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    pass

@@ -1,0 +1,101 @@
+"""Every setting, with its default and meaning. Importing this is quick: no numerical library."""
+
+from itertools import pairwise
+from typing import Annotated, Literal
+
+from msgspec import Meta, field
+
+from clickloom_featurestore.families import ATTRIBUTES, DEFAULT_FAMILIES, Family
+from clickloom_featurestore.input_settings import InputSettings
+from clickloom_featurestore.section import Section
+from clickloom_featurestore.train_settings import TrainSettings
+from clickloom_models.click.options import ModelOptions
+from clickloom_models.embedding.options import EmbeddingOptions
+from clickloom_models.units import Duration, Size
+
+MAX_SLOTS = 32
+
+
+class KafkaSettings(Section):
+    bootstrap_servers: Annotated[str, Meta(description="The brokers, as host:port,...")] = ""
+    group_id: Annotated[
+        str, Meta(description="The group that offsets are reported to, for lag monitors")
+    ] = "clickloom"
+    impressions_topic: Annotated[
+        str, Meta(description="Holds impressions, requests and ads", min_length=1)
+    ] = "impressions"
+    clicks_topic: Annotated[
+        str, Meta(description="Holds clicks; may be the same topic", min_length=1)
+    ] = "clicks"
+    client: Annotated[
+        dict[str, object], Meta(description="Passed to librdkafka as it is (SASL, TLS)")
+    ] = field(default_factory=dict)
+
+
+class JoinSettings(Section):
+    window: Annotated[
+        Duration, Meta(description="How long after its impression a click still labels it")
+    ] = Duration("30m")
+    skew: Annotated[
+        Duration, Meta(description="How long before its impression a click may be stamped")
+    ] = Duration("5m")
+    lateness: Annotated[
+        Duration, Meta(description="Disorder within a partition that a window waits out")
+    ] = Duration("1m")
+    memory: Annotated[
+        Size, Meta(description="For recent ids, ads and users; the rest are read from disk")
+    ] = Size("384MiB")
+
+    def __post_init__(self) -> None:
+        if self.window.us <= 0:
+            raise ValueError('window must be a length of time, such as "30m"')
+        if self.memory.bytes < 1 << 20:
+            raise ValueError("memory must be at least 1MiB")
+
+
+class CounterSettings(Section):
+    half_life: Annotated[
+        Duration, Meta(description='Impressions and clicks halve in this time; "none" for sums')
+    ] = Duration("30d")
+    positions: Annotated[
+        tuple[int, ...],
+        Meta(description="The first position of each slot", min_length=1, max_length=MAX_SLOTS),
+    ] = (1, 2, 3, 4, 5, 6, 9, 16)
+    prior_clicks: Annotated[
+        float, Meta(description="k in COEC = (clicks + k) / (expected + k)", ge=0, le=1e9)
+    ] = 1.0
+    memory: Annotated[Size, Meta(description="Size of the shared table")] = Size("512MiB")
+    shared_folder: Annotated[
+        str, Meta(description="Where the shared tables go; empty for /dev/shm, else the temp folder")
+    ] = ""
+    families: Annotated[
+        dict[str, Family | tuple[str, ...]],
+        Meta(description="A name, and the fields that its keys are made of", min_length=1),
+    ] = field(default_factory=lambda: dict(DEFAULT_FAMILIES))
+
+    def __post_init__(self) -> None:
+        if self.positions[0] != 1 or any(a >= b for a, b in pairwise(self.positions)):
+            raise ValueError("positions must start at 1 and rise")
+        if self.positions[-1] >= 1 << 31:
+            raise ValueError("positions must be below 2147483648")
+        if self.memory.bytes < 1 << 18:
+            raise ValueError("memory must be at least 256KiB")
+        if 0 < self.half_life.us < 10_000_000:
+            raise ValueError('half_life must be at least "10s", or "none"')
+
+
+class Settings(Section):
+    preset: Annotated[
+        Literal["default", "paper"], Meta(description='"paper" for the papers\' own choices')
+    ] = "default"
+    attributes: Annotated[
+        tuple[str, ...],
+        Meta(description="Event fields that describe the user", max_length=MAX_SLOTS - 2),
+    ] = ATTRIBUTES
+    input: InputSettings = field(default_factory=InputSettings)
+    kafka: KafkaSettings = field(default_factory=KafkaSettings)
+    join: JoinSettings = field(default_factory=JoinSettings)
+    counters: CounterSettings = field(default_factory=CounterSettings)
+    embedding: EmbeddingOptions = field(default_factory=EmbeddingOptions)
+    model: ModelOptions = field(default_factory=ModelOptions)
+    train: TrainSettings = field(default_factory=TrainSettings)

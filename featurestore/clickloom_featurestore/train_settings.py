@@ -1,0 +1,13 @@
+"""The [train] table: which rows the click model is fitted to."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+from clickloom_featurestore.section import Section
+
+
+class TrainSettings(Section):
+    positions: Annotated[
+        Literal["top", "all"], Meta(description="The impressions that the weights are fitted to")
+    ] = "top"

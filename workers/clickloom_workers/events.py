@@ -1,0 +1,50 @@
+"""What a source hands to the pipeline: decoded events in columns."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+import polars as pl
+
+from clickloom_featurestore.families import text_fields
+
+
+class Kind(IntEnum):
+    """Events with one timestamp are applied in this order."""
+
+    AD = 0
+    IMPRESSION = 1
+    CLICK = 2
+
+
+def event_schema(attributes: tuple[str, ...]) -> pl.Schema:
+    """One row an event. A request is one row for each of its ads. Text is null, never empty.
+
+    `id` is the hash of `impression_id`, and `pair` the hash of `request_id` with `ad_id`. Either is
+    0 where the record lacks it, and both are for an ad. An undated ad has `time_us` 0.
+    """
+    numbers = {
+        "kind": pl.UInt8,
+        "time_us": pl.Int64,
+        "id": pl.UInt64,
+        "pair": pl.UInt64,
+        "position": pl.Int32,
+    }
+    return pl.Schema({**numbers, **dict.fromkeys(text_fields(attributes), pl.String)})
+
+
+REJECT_SCHEMA = pl.Schema(
+    {"place": pl.String, "cause": pl.String, "detail": pl.String, "record": pl.Binary}
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Batch:
+    """Records that are committed together, with the position of their source after them."""
+
+    events: pl.DataFrame
+    rejects: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=REJECT_SCHEMA))
+    ignored: int = 0
+    # Merged into the manifest's `sources`, from which a restarted source carries on. JSON values.
+    progress: dict[str, object] = field(default_factory=dict)
+    # The source expects no more events stamped before this.
+    watermark_us: int = 0
