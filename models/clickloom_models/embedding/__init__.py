@@ -1,0 +1,1 @@
+"""Word vectors learned from clicks (Lee and Hu, 2015), and the similarities they give."""

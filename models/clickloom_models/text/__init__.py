@@ -1,0 +1,1 @@
+"""Queries and ad texts as words, and the features that need nothing more."""
