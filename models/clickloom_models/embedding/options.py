@@ -19,6 +19,10 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         int, Meta(description="The most words kept; stale ones give way", ge=16, le=1 << 24)
     ] = 262_144
     threads: Annotated[int, Meta(description="Hogwild training threads", ge=1, le=256)] = 1
+    optimizer: Annotated[
+        Literal["adagrad", "rda"],
+        Meta(description="adagrad has a rate for each word; rda has one for each number"),
+    ] = "adagrad"
     learning_rate: Annotated[float, Meta(description="AdaGrad's step size", gt=0, le=10)] = 0.5
     negative_weight: Annotated[
         float, Meta(description="The weight of an impression with no click", gt=0, le=1)
@@ -50,8 +54,14 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             "method": self.method,
             "dimension": self.dimension,
             "capacity": self.capacity,
+            "optimizer": self.optimizer,
             "offsets": self.offsets,
         }
 
 
-PAPER: dict[str, Any] = {"min_count": 100, "negative_weight": 0.2, "offsets": False}
+PAPER: dict[str, Any] = {
+    "min_count": 100,
+    "negative_weight": 0.2,
+    "offsets": False,
+    "optimizer": "rda",
+}

@@ -1,0 +1,70 @@
+"""Joint individual word vectors: equations 6 and 7 of Lee and Hu (2015)."""
+
+import numpy as np
+
+from clickloom_models.embedding.bags import (
+    DESCRIPTION,
+    QUERY,
+    TITLE,
+    Bags,
+    add_scaled,
+    clear,
+    dot,
+    prefetch_rows,
+    sigmoid,
+    still_owned,
+)
+from clickloom_models.embedding.labels import Labels, move_offset, offset_at
+from clickloom_models.embedding.optimizer import Rule, move_vector
+from clickloom_models.embedding.state import State
+from clickloom_models.jit import Array, kernel, step
+from clickloom_models.text.tokens import MAX_WORDS
+
+
+@step
+def _gather(bags: Bags, row: int, words: Array) -> int:
+    """List the rows of the query's words, then the ad's."""
+    count = 0
+    for part in (QUERY, TITLE, DESCRIPTION):
+        for at in range(bags.spans[row, part, 0], bags.spans[row, part, 1]):
+            words[count] = bags.rows[at]
+            count += 1
+    return count
+
+
+@step
+def _find_gradients(
+    vectors: Array, words: Array, asked: int, offset: float, clicked: bool, gradients: Array
+) -> float:
+    """Pair each of the first `asked` words with each later one. Returns the mean error."""
+    for word in range(len(words)):
+        clear(gradients, word)
+    errors = 0.0
+    for first in range(asked):
+        for second in range(asked, len(words)):
+            error = sigmoid(offset + dot(vectors, words[first], vectors, words[second])) - clicked
+            add_scaled(gradients, first, error, vectors, words[second])
+            add_scaled(gradients, second, error, vectors, words[first])
+            errors += error
+    return errors / (asked * (len(words) - asked))
+
+
+@kernel
+def train_jiwv(state: State, rule: Rule, bags: Bags, labels: Labels, shared: Array) -> None:
+    vectors, words = state.vectors, np.empty(3 * MAX_WORDS, np.int32)
+    gradients = np.empty((len(words), vectors.shape[1]), np.float32)
+    for row in range(len(bags.spans)):
+        prefetch_rows(bags, vectors, row + 1)
+        asked = bags.spans[row, QUERY, 1] - bags.spans[row, QUERY, 0]
+        count = _gather(bags, row, words)
+        if not 0 < asked < count or not still_owned(bags, state.words, row):
+            continue
+        clicked, position = labels.clicked[row], labels.positions[row]
+        weight = 1.0 if clicked else rule.negative_weight
+        offset = offset_at(shared, position)
+        error = _find_gradients(vectors, words[:count], asked, offset, clicked, gradients)
+        for word in range(count):
+            norm = dot(gradients, word, gradients, word)
+            move_vector(state, rule, words[word], weight, gradients, word, norm)
+        if rule.offsets:
+            move_offset(shared, position, weight * error)

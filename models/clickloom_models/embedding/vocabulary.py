@@ -1,0 +1,145 @@
+"""Which word owns which row. One process writes; any number read beside it, without locks.
+
+A word without a row is counted in a bounded table of candidates, across batches, until it reaches
+`min_count`. When the rows run out, one that has long gone unseen changes hands.
+"""
+
+import numpy as np
+
+from clickloom_models.embedding.state import BATCHES, USED, VECTOR, State
+from clickloom_models.hashing import mix
+from clickloom_models.jit import Array, kernel, step, store_ordered
+from clickloom_models.text.tokens import FIRST_TOKEN, HASH, MAX_WORD_BYTES, PLACE, Words
+
+CANDIDATES_PER_ROW = 4
+_WAYS = 8  # candidates that compete for one place: a cache line of them
+_COUNT_MASK = (1 << 24) - 1  # a candidate is its hash, with the count in these bits
+_VICTIMS = 16  # rows sampled to find a stale one
+_MAX_CHAIN = 64  # a reader that races with the writer gives up here
+
+
+@step
+def find_row(buckets: Array, links: Array, words: Array, word: int) -> int:
+    """The word's row, or -1."""
+    row = buckets[word & (len(buckets) - 1)] - 1
+    for _ in range(_MAX_CHAIN):
+        if row < 0 or words[row] == word:
+            return row
+        row = links[row] - 1
+    return -1
+
+
+@step
+def _random(first: int, second: int) -> int:
+    return int(np.int64(mix(np.uint64(first) + mix(np.uint64(second))) >> np.uint64(1)))
+
+
+@step
+def _count_candidate(candidates: Array, word: int, uses: int, least: int, batch: int) -> bool:
+    """Add to a word's count. True when that takes it to `least`; it then leaves the table."""
+    first, mark = word & (len(candidates) - _WAYS), word & ~_COUNT_MASK
+    rarest = first
+    for slot in range(first, first + _WAYS):
+        if candidates[slot] & ~_COUNT_MASK == mark:
+            count = (candidates[slot] & _COUNT_MASK) + uses
+            candidates[slot] = 0 if count >= least else mark | count
+            return bool(count >= least)
+        if candidates[slot] & _COUNT_MASK < candidates[rarest] & _COUNT_MASK:
+            rarest = slot
+    # Displacing by chance lets a recurring word outlast a flood of words seen once.
+    if uses < least and _random(word, batch) % ((candidates[rarest] & _COUNT_MASK) + uses) < uses:
+        candidates[rarest] = mark | uses
+    return uses >= least
+
+
+@kernel
+def count_words(state: State, candidates: Array, column: Words, min_count: int) -> Array:
+    """Count a column's words. Returns the tokens of those that have earned a row."""
+    uses = np.empty(len(column.bounds) - 1, np.int64)
+    for text in range(len(uses)):
+        uses[text] = 0
+    for text in column.text_of:
+        uses[text] += 1
+    earned, count = np.empty(len(column.tokens), np.int64), 0
+    buckets, links, words, counts, last_seen = state[2:7]
+    bounds, tokens, batch = column.bounds, column.tokens, state.header[BATCHES]
+    for text in range(len(uses)):
+        if uses[text] == 0:
+            continue
+        for token in range(bounds[text, FIRST_TOKEN], bounds[text + 1, FIRST_TOKEN]):
+            word = tokens[token, HASH]
+            row = find_row(buckets, links, words, word)
+            if row >= 0:
+                counts[row] += uses[text]
+                last_seen[row] = batch
+            elif _count_candidate(candidates, word, uses[text], min_count, batch):
+                earned[count] = token
+                count += 1
+    return earned[:count]
+
+
+@step
+def _link(buckets: Array, links: Array, word: int, row: int) -> None:
+    bucket = word & (len(buckets) - 1)
+    links[row], buckets[bucket] = buckets[bucket], row + 1
+
+
+@kernel
+def link_all(buckets: Array, links: Array, words: Array) -> None:
+    """Index rows that were loaded without their chains."""
+    for row in range(len(words)):
+        _link(buckets, links, words[row], row)
+
+
+@step
+def _free_stale_row(state: State, word: int) -> int:
+    """Take a row from a word that this batch has not used; -1 if none turns up."""
+    row, oldest = -1, state.header[BATCHES]
+    for attempt in range(_VICTIMS):
+        victim = _random(word, state.header[BATCHES] * _VICTIMS + attempt) % len(state.words)
+        if state.last_seen[victim] < oldest:
+            row, oldest = victim, state.last_seen[victim]
+    if row >= 0:
+        chain, at = state.buckets, state.words[row] & (len(state.buckets) - 1)
+        while chain[at] != row + 1:
+            chain, at = state.links, chain[at] - 1
+        chain[at] = state.links[row]
+        store_ordered(state.words, row, 0)
+    return row
+
+
+@kernel
+def admit_words(state: State, column: Words, tokens: Array, starts: Array, count: int) -> None:
+    """Give each token's word a row that starts as `starts[i]`, unless it has one."""
+    for new in range(len(tokens)):
+        word, place = column.tokens[tokens[new], HASH], column.tokens[tokens[new], PLACE]
+        if find_row(state.buckets, state.links, state.words, word) >= 0:
+            continue
+        row = state.header[USED]
+        if row == len(state.words):
+            row = _free_stale_row(state, word)
+            if row < 0:
+                continue
+        for at in range(state.vectors.shape[1]):
+            inside = VECTOR <= at < VECTOR + starts.shape[1]
+            state.vectors[row, at] = starts[new, at - VECTOR] if inside else 0
+        for at in range(state.duals.shape[2]):
+            state.duals[row, 0, at] = state.vectors[row, VECTOR + at]
+            state.duals[row, 1, at] = state.duals[row, 2, at] = 0
+        for at in range(MAX_WORD_BYTES):
+            state.spellings[row, at] = column.letters[(place >> 8) + at] if at < place & 255 else 0
+        state.counts[row], state.last_seen[row] = count, state.header[BATCHES]
+        store_ordered(state.words, row, word)
+        _link(state.buckets, state.links, word, row)
+        store_ordered(state.header, USED, max(state.header[USED], row + 1))
+
+
+@kernel
+def random_starts(column: Words, tokens: Array, dimension: int, length: float) -> Array:
+    """A vector of the given length for each token, the same on every host."""
+    starts = np.empty((len(tokens), dimension), np.float32)
+    size = length / np.sqrt(dimension)
+    for new in range(len(tokens)):
+        for at in range(dimension):
+            starts[new, at] = size if _random(column.tokens[tokens[new], HASH], at) & 1 else -size
+    return starts

@@ -1,0 +1,233 @@
+"""Columns of text as word hashes.
+
+A word is a run of letters and digits, which `.`, `'` and `&` may join and a currency or percent
+sign may touch: `watchco.com`, `$35.90` and `20%` stay whole. Scripts without spaces give each pair
+of neighbouring characters, and Han gives the single characters too.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import polars as pl
+
+from clickloom_models.hashing import hash_bytes, mix
+from clickloom_models.jit import Array, kernel, load_word, step
+from clickloom_models.strings import Strings
+from clickloom_models.text import characters as c
+from clickloom_models.text.characters import KINDS, read_character
+from clickloom_models.text.normalize import normalize
+from clickloom_models.text.stop_words import is_stop_word
+
+MAX_WORDS = 128  # of one text; the rest are ignored
+MAX_WORD_BYTES = 64  # a longer word is dropped
+_PADDING = 8  # lets a word's last bytes be read in one load
+
+# The columns of `Words.bounds` and `Words.tokens`.
+FIRST_TOKEN, FIRST_BYTE = 0, 1
+HASH, PLACE = 0, 1
+
+
+class Words(NamedTuple):
+    """A `TextColumn` as kernels take it."""
+
+    text_of: Array  # int32 [row]: which distinct text the row has
+    bounds: Array  # int64 [text + 1, 2]: where each text starts in `tokens` and in `letters`
+    tokens: Array  # int64 [token, 2]: the hash, never 0; and start in `letters` * 256 + length
+    letters: Array  # uint8: the normalized texts
+
+
+@step
+def _emit(letters: Array, start: int, stop: int, tokens: Array, count: int) -> int:
+    size = stop - start
+    if size > MAX_WORD_BYTES or is_stop_word(letters, start, stop):
+        return count
+    tokens[count, PLACE] = start * 256 + size
+    state = np.uint64(size)
+    while start + 8 < stop:
+        state = mix(state ^ load_word(letters, start))
+        start += 8
+    tail = load_word(letters, start) << np.uint64(64 - 8 * (stop - start))
+    tokens[count, HASH] = max(mix(mix(state) ^ tail), np.uint64(1))
+    return count + 1
+
+
+@step
+def _end_of_word(kinds: Array, letters: Array, at: int, stop: int, last: int) -> int:
+    """Where a word ends, given that a character of kind `last` ends at `at`."""
+    while True:
+        while at < stop and 97 <= letters[at] <= 122:
+            at, last = at + 1, c.LETTER
+        kind, after = read_character(kinds, letters, at, stop)
+        if kind == c.JOINER or (kind == c.COMMA and last == c.DIGIT):
+            following, after = read_character(kinds, letters, after, stop)
+            if following != c.DIGIT and (following != c.LETTER or kind == c.COMMA):
+                return at
+            kind = following
+        elif kind == c.SIGN and last == c.DIGIT:
+            return after
+        elif kind != c.LETTER and kind != c.DIGIT:
+            return at
+        at, last = after, kind
+
+
+@step
+def _split(kinds: Array, letters: Array, at: int, stop: int, tokens: Array, count: int) -> int:
+    """Append one text's words to the `count` that `tokens` holds."""
+    limit = count + MAX_WORDS
+    previous, previous_start = c.BREAK, at
+    while at < stop and count < limit:
+        kind, end = read_character(kinds, letters, at, stop)
+        alone = kind == c.SYMBOL
+        if kind >= c.HAN:
+            following, after = read_character(kinds, letters, end, stop)
+            while following == c.MARK:
+                end = after
+                following, after = read_character(kinds, letters, end, stop)
+            if previous == kind:
+                count = _emit(letters, previous_start, end, tokens, count)
+            alone = kind == c.HAN or (previous != kind and following != kind)
+        elif (
+            c.LETTER <= kind <= c.DIGIT
+            or (kind == c.SIGN and end < stop and 48 <= letters[end] <= 57)  # a price
+        ):
+            end, alone = _end_of_word(kinds, letters, end, stop, kind), True
+        if alone and count < limit:
+            count = _emit(letters, at, end, tokens, count)
+        previous, previous_start, at = kind, at, end
+    return count
+
+
+@step
+def _copy_normal(data: Array, start: int, stop: int, letters: Array, size: int) -> tuple[int, int]:
+    """`normalize` for ASCII; other bytes pass through. Returns the new size, and all bits seen."""
+    first, bits, after_space = size, 0, True
+    for at in range(start, stop):
+        byte = data[at]
+        bits |= byte
+        space = (byte == 32) | ((byte >= 9) & (byte <= 13)) | ((byte >= 28) & (byte <= 31))
+        letters[size] = 32 if space else byte + 32 * ((byte >= 65) & (byte <= 90))
+        size += 1 - (space & after_space)
+        after_space = space
+    return size - (after_space and size > first), bits
+
+
+@kernel
+def _tokenize(
+    kinds: Array, offsets: Array, data: Array, rows: Array, ascii_only: bool
+) -> tuple[Array, Array, Array, bool]:
+    """Split the strings at `rows`. The flag is false if `ascii_only` and one is not."""
+    total, most = 0, 0
+    for row in rows:
+        total += offsets[row + 1] - offsets[row]
+        most += min(MAX_WORDS, 2 * (offsets[row + 1] - offsets[row] + 1) // 3 + 1)
+    bounds = np.empty((len(rows) + 1, 2), np.int64)
+    tokens = np.empty((most, 2), np.int64)
+    letters = np.empty(total + _PADDING, np.uint8)
+    count, size = 0, 0
+    for text in range(len(rows)):
+        bounds[text, FIRST_TOKEN], bounds[text, FIRST_BYTE] = count, size
+        start = size
+        size, bits = _copy_normal(data, offsets[rows[text]], offsets[rows[text] + 1], letters, size)
+        if ascii_only and bits >= 0x80:
+            return bounds, tokens, letters, False
+        count = _split(kinds, letters, start, size, tokens, count)
+    bounds[len(rows), FIRST_TOKEN], bounds[len(rows), FIRST_BYTE] = count, size
+    return bounds, tokens[:count], letters, True
+
+
+@kernel
+def _find_distinct(offsets: Array, data: Array) -> tuple[Array, Array]:
+    """Each row's distinct text, and the first row of each. Texts are compared by hash."""
+    count, slots = len(offsets) - 1, 2
+    while slots < 2 * count:
+        slots *= 2
+    table = np.empty(slots, np.int32)
+    for slot in range(slots):
+        table[slot] = -1
+    text_of, firsts = np.empty(count, np.int32), np.empty(count, np.int32)
+    hashes, found = np.empty(count, np.uint64), 0
+    for row in range(count):
+        key = hash_bytes(data, offsets[row], offsets[row + 1])
+        slot = np.int64(key) & (slots - 1)
+        while table[slot] >= 0 and hashes[table[slot]] != key:
+            slot = (slot + 1) & (slots - 1)
+        if table[slot] < 0:
+            table[slot], firsts[found], hashes[found] = found, row, key
+            found += 1
+        text_of[row] = table[slot]
+    return text_of, firsts[:found]
+
+
+def _normalized(strings: Strings, rows: Array) -> Strings:
+    data = strings.data.data
+    spans = zip(strings.offsets[rows].tolist(), strings.offsets[rows + 1].tolist(), strict=True)
+    texts = (normalize(str(data[start:stop], "utf-8", "replace")) for start, stop in spans)
+    return Strings.of(text.replace("\u2019", "'") for text in texts)
+
+
+def _words(strings: Strings, rows: Array, text_of: Array) -> Words:
+    bounds, tokens, letters, done = _tokenize(KINDS, strings.offsets, strings.data, rows, True)
+    if not done:
+        offsets, data = _normalized(strings, rows)
+        rows = np.arange(len(rows), dtype=np.int32)
+        bounds, tokens, letters, _ = _tokenize(KINDS, offsets, data, rows, False)
+    return Words(text_of, bounds, tokens, letters)
+
+
+@dataclass(slots=True)
+class TextColumn:
+    """One text a row, each distinct text tokenized once. A missing text has no words."""
+
+    words: Words
+
+    @classmethod
+    def of(cls, strings: Strings) -> Self:
+        text_of, firsts = _find_distinct(strings.offsets, strings.data)
+        return cls(_words(strings, firsts, text_of))
+
+    @classmethod
+    def of_distinct(cls, distinct: Strings, index: Array) -> Self:
+        """Row `i` has the text `distinct[index[i]]`."""
+        rows = np.arange(len(distinct.offsets) - 1, dtype=np.int32)
+        return cls(_words(distinct, rows, rows.take(index)))  # `take` checks the bounds
+
+    def __len__(self) -> int:
+        return len(self.words.text_of)
+
+    def take(self, rows: Array | slice) -> "TextColumn":
+        text_of, *shared = self.words
+        return TextColumn(Words(np.ascontiguousarray(text_of[rows]), *shared))
+
+    def spell(self, row: int) -> list[str]:
+        """One row's words, for people to read."""
+        text_of, bounds, tokens, letters = self.words
+        first, last = bounds[text_of[row] : text_of[row] + 2, FIRST_TOKEN]
+        places = (divmod(place, 256) for place in tokens[first:last, PLACE].tolist())
+        return [letters[start : start + size].tobytes().decode() for start, size in places]
+
+
+@dataclass(slots=True)
+class AdTexts:
+    """The texts of impressions, real or proposed."""
+
+    query: TextColumn
+    title: TextColumn
+    description: TextColumn
+
+    def __post_init__(self) -> None:
+        if not len(self.query) == len(self.title) == len(self.description):
+            raise ValueError("query, title and description must have the same number of rows")
+
+    @classmethod
+    def of_frame(cls, frame: pl.DataFrame) -> Self:
+        """From the columns `query`, `title` and `description`. An absent one is all missing."""
+        absent = pl.repeat(None, len(frame), dtype=pl.String, eager=True)
+        columns = (frame.get_column(name, default=absent) for name in cls.__match_args__)
+        return cls(*(TextColumn.of(Strings.of_column(each.cast(pl.String))) for each in columns))
+
+    def __len__(self) -> int:
+        return len(self.query)
+
+    def take(self, rows: Array | slice) -> "AdTexts":
+        return AdTexts(self.query.take(rows), self.title.take(rows), self.description.take(rows))
