@@ -16,7 +16,7 @@ CONTEXT_FIELDS = ("geo", "device")
 ATTRIBUTES = ("age", "gender", "marital_status", "interests", "occupation")
 
 
-class Family(Section):
+class Family(Section, frozen=True):
     """Counters for each combination of these fields. No half-life means `counters.half_life`."""
 
     fields: tuple[str, ...]
@@ -29,6 +29,17 @@ def text_fields(attributes: tuple[str, ...]) -> tuple[str, ...]:
     ids = ("impression_id", "request_id", "query", "user_id", "ad_id")
     return (*ids, *AD_FIELDS, *CONTEXT_FIELDS, *attributes)
 
+
+def hashed_fields(attributes: tuple[str, ...]) -> tuple[str, ...]:
+    """The fields that families are made of. An age counts by its band."""
+    banded = ("age_band" if name == "age" else name for name in attributes)
+    return ("query", "user_id", "ad_id", *AD_FIELDS, *CONTEXT_FIELDS, *banded)
+
+
+# Where things lie among the hashed fields.
+QUERY, USER, AD = 0, 1, 2
+AD_PART = slice(3, 3 + len(AD_FIELDS))
+PROFILE_PART = slice(AD_PART.stop, None)
 
 _AD_LEVELS = {
     "ad": "ad_id",
@@ -53,7 +64,4 @@ DEFAULT_FAMILIES: dict[str, Family | tuple[str, ...]] = {
     "demographic": ("age_band", "gender"),
     "demographic_query": ("age_band", "gender", "query"),
     "demographic_advertiser": ("age_band", "gender", "advertiser_id"),
-    "marital_status": ("marital_status",),
-    "interests": ("interests",),
-    "occupation": ("occupation",),
 }

@@ -1,11 +1,19 @@
 """Every setting, with its default and meaning. Importing this is quick: no numerical library."""
 
+import re
 from itertools import pairwise
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from msgspec import Meta, field
+from msgspec.structs import replace
 
-from clickloom_featurestore.families import ATTRIBUTES, DEFAULT_FAMILIES, Family
+from clickloom_featurestore.families import (
+    ATTRIBUTES,
+    DEFAULT_FAMILIES,
+    Family,
+    hashed_fields,
+    text_fields,
+)
 from clickloom_featurestore.input_settings import InputSettings
 from clickloom_featurestore.section import Section
 from clickloom_featurestore.train_settings import TrainSettings
@@ -14,9 +22,22 @@ from clickloom_models.embedding.options import EmbeddingOptions
 from clickloom_models.units import Duration, Size
 
 MAX_SLOTS = 32
+_NAME = re.compile("[a-z][a-z0-9_]*")
+_OTHER_COLUMNS = (
+    "type",
+    "timestamp",
+    "position",
+    "clicked",
+    "ads",
+    "kind",
+    "time_us",
+    "id",
+    "pair",
+    "seq",
+)
 
 
-class KafkaSettings(Section):
+class KafkaSettings(Section, frozen=True):
     bootstrap_servers: Annotated[str, Meta(description="The brokers, as host:port,...")] = ""
     group_id: Annotated[
         str, Meta(description="The group that offsets are reported to, for lag monitors")
@@ -32,7 +53,7 @@ class KafkaSettings(Section):
     ] = field(default_factory=dict)
 
 
-class JoinSettings(Section):
+class JoinSettings(Section, frozen=True):
     window: Annotated[
         Duration, Meta(description="How long after its impression a click still labels it")
     ] = Duration("30m")
@@ -53,7 +74,7 @@ class JoinSettings(Section):
             raise ValueError("memory must be at least 1MiB")
 
 
-class CounterSettings(Section):
+class CounterSettings(Section, frozen=True):
     half_life: Annotated[
         Duration, Meta(description='Impressions and clicks halve in this time; "none" for sums')
     ] = Duration("30d")
@@ -66,12 +87,13 @@ class CounterSettings(Section):
     ] = 1.0
     memory: Annotated[Size, Meta(description="Size of the shared table")] = Size("512MiB")
     shared_folder: Annotated[
-        str, Meta(description="Where the shared tables go; empty for /dev/shm, else the temp folder")
+        str,
+        Meta(description="Where the shared tables go; empty for /dev/shm, else the temp folder"),
     ] = ""
     families: Annotated[
         dict[str, Family | tuple[str, ...]],
-        Meta(description="A name, and the fields that its keys are made of", min_length=1),
-    ] = field(default_factory=lambda: dict(DEFAULT_FAMILIES))
+        Meta(description="More families, by name, with their fields; [] removes a default one"),
+    ] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if self.positions[0] != 1 or any(a >= b for a, b in pairwise(self.positions)):
@@ -80,11 +102,12 @@ class CounterSettings(Section):
             raise ValueError("positions must be below 2147483648")
         if self.memory.bytes < 1 << 18:
             raise ValueError("memory must be at least 256KiB")
-        if 0 < self.half_life.us < 10_000_000:
+        own = (family.half_life for family in self.families.values() if isinstance(family, Family))
+        if any(life and 0 < life.us < 10_000_000 for life in (self.half_life, *own)):
             raise ValueError('half_life must be at least "10s", or "none"')
 
 
-class Settings(Section):
+class Settings(Section, frozen=True):
     preset: Annotated[
         Literal["default", "paper"], Meta(description='"paper" for the papers\' own choices')
     ] = "default"
@@ -99,3 +122,43 @@ class Settings(Section):
     embedding: EmbeddingOptions = field(default_factory=EmbeddingOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
     train: TrainSettings = field(default_factory=TrainSettings)
+
+    def __post_init__(self) -> None:
+        fields = hashed_fields(self.attributes)
+        for name in (*self.attributes, *self.counters.families):
+            if not _NAME.fullmatch(name):
+                raise ValueError(f"{name!r} must be lower-case letters, digits and underscores")
+        for names in (fields, (*text_fields(self.attributes), *_OTHER_COLUMNS)):
+            if repeated := [name for name in names if names.count(name) > 1]:
+                raise ValueError(f"attributes has {repeated[0]!r}, which is a field already")
+        for name, family in self.counters.families.items():
+            for part in family.fields if isinstance(family, Family) else family:
+                if part not in fields:
+                    raise ValueError(
+                        f"counters.families.{name} has the unknown field {part!r}. "
+                        f"Add it to attributes, or choose from {', '.join(fields)}"
+                    )
+
+    @property
+    def families(self) -> dict[str, Family]:
+        """The families in use, each with its half-life. A default one needs its attributes."""
+        fields, found = set(hashed_fields(self.attributes)), {}
+        own = {name: (name,) for name in self.attributes if name not in ("age", "gender")}
+        for name, given in (DEFAULT_FAMILIES | own | self.counters.families).items():
+            family = given if isinstance(given, Family) else Family(fields=given)
+            if family.fields and fields.issuperset(family.fields):
+                found[name] = replace(family, half_life=family.half_life or self.counters.half_life)
+        return found
+
+    def shape(self) -> dict[str, Any]:
+        """The settings that give stored state its meaning, as JSON values."""
+        return {
+            "attributes": list(self.attributes),
+            "counters.half_life": self.counters.half_life.us,
+            "counters.positions": list(self.counters.positions),
+            "counters.families": {
+                name: [*family.fields, (family.half_life or Duration("none")).us]
+                for name, family in self.families.items()
+            },
+            **{f"embedding.{name}": value for name, value in self.embedding.shape().items()},
+        }

@@ -7,7 +7,7 @@ from msgspec import Meta
 from clickloom_featurestore.section import Section
 
 
-class TrainSettings(Section):
+class TrainSettings(Section, frozen=True):
     positions: Annotated[
         Literal["top", "all"], Meta(description="The impressions that the weights are fitted to")
     ] = "top"

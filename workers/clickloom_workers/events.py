@@ -6,6 +6,7 @@ from enum import IntEnum
 import polars as pl
 
 from clickloom_featurestore.families import text_fields
+from clickloom_featurestore.log.tables import REJECT_SCHEMA
 
 
 class Kind(IntEnum):
@@ -30,11 +31,6 @@ def event_schema(attributes: tuple[str, ...]) -> pl.Schema:
         "position": pl.Int32,
     }
     return pl.Schema({**numbers, **dict.fromkeys(text_fields(attributes), pl.String)})
-
-
-REJECT_SCHEMA = pl.Schema(
-    {"place": pl.String, "cause": pl.String, "detail": pl.String, "record": pl.Binary}
-)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,0 +1,1 @@
+"""The newest known fields of each ad and user."""

@@ -1,0 +1,56 @@
+"""A catalogue entry: one field of one ad or user, where the newest timestamp wins."""
+
+import numpy as np
+
+from clickloom_featurestore.cells.table import cell_dtype, toggle_lock
+from clickloom_models.hashing import combine_each
+from clickloom_models.jit import Array, kernel
+
+# The slot is the field. No other value has been seen after `since_s`.
+ENTRY = cell_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
+AD_SALT, USER_SALT = np.uint64(0xAD), np.uint64(0x05E2)
+NEW, FILLED, FILLED_FROM_LATER = 1, 2, 3
+
+
+def owner_keys(salt: np.uint64, owners: Array) -> Array:
+    return combine_each(np.full(len(owners), salt), owners)
+
+
+@kernel
+def observe(
+    cells: Array, versions: Array, rows: Array, owners: Array, times_us: Array, values: Array
+) -> Array:
+    """Learn the given `values[field, event]`, fill in the rest, and say which was which."""
+    outcomes = np.zeros(values.shape, np.uint8)
+    for field in range(len(values)):
+        for event in range(len(owners)):
+            at = rows[owners[event], field]
+            if at < 0:
+                continue
+            entry, value, time_us = cells[at], values[field, event], times_us[event]
+            current = time_us >= min(entry.time_us, entry.since_s * 1_000_000)
+            if value == 0:
+                if entry.value != 0:
+                    values[field, event] = entry.value
+                    outcomes[field, event] = FILLED if current else FILLED_FROM_LATER
+                continue
+            if value != entry.value or not current:
+                outcomes[field, event] = NEW
+            toggle_lock(versions, at)
+            if entry.value != 0 and value != entry.value and current:
+                entry.since_s = (max(time_us, entry.time_us) + 999_999) // 1_000_000
+            if time_us >= entry.time_us:
+                entry.time_us, entry.value = time_us, value
+            toggle_lock(versions, at)
+    return outcomes
+
+
+@kernel
+def fill(cells: Array, counts: Array, first: int, values: Array) -> None:
+    """Fill the missing `values[field, row]` from a reader's cells, where row 0 is key `first`."""
+    width = len(cells) // max(len(counts), 1)
+    for row in range(values.shape[1]):
+        start = (first + row) * width
+        for at in range(start, start + counts[first + row]):
+            if values[cells[at].slot, row] == 0:
+                values[cells[at].slot, row] = cells[at].value

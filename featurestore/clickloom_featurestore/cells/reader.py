@@ -1,0 +1,91 @@
+"""Cells as another process sees them: the writer's table if there is one, then RocksDB."""
+
+import time
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from clickloom_featurestore.cells.disk import DATABASE, FILTER, decode_cells, encode_keys
+from clickloom_featurestore.cells.sharing import CHANGES, SIGNALS, TOKEN, table_path
+from clickloom_featurestore.cells.table import BUSY, CELL, Table, gather
+from clickloom_featurestore.locks import is_locked
+from clickloom_featurestore.rocks import Secondary
+from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import Array
+
+_PATIENCE_SECONDS = 1.0  # with a live writer that was interrupted while it held a shard
+_NOTHING = np.frombuffer(b"", np.uint8)
+
+
+class _Mapping(NamedTuple):
+    token: int
+    changes: int
+    table: Table
+    stored: Array
+
+
+def _map(path: Path) -> Array:
+    return np.asarray(np.memmap(path, np.uint8, "r"))
+
+
+class CellReader:
+    """Safe across threads and forks, and across the writer stopping, dying and starting."""
+
+    def __init__(self, folder: Path, shared: Path) -> None:
+        self._folder, self._shared = folder, shared
+        self._database = Secondary(folder / DATABASE)
+        self._signals: memoryview | None = None
+        self._mapping = _Mapping(0, 0, Table.over(_NOTHING), _NOTHING.view(np.uint64))
+
+    def read(self, keys: Array, width: int) -> tuple[Array, Array]:
+        """Key `i` has `counts[i]` cells, from `cells[i * width]`. Returns cells and counts."""
+        cells, counts = np.empty(len(keys) * width, CELL), np.empty(len(keys), np.int64)
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            _, _, table, stored = self._current()
+            if not gather(table.cells, table.versions, stored, keys, cells, counts):
+                return cells, counts
+            if BUSY not in counts or time.monotonic() > deadline or not self._writer_is_alive():
+                break
+            time.sleep(0.0002)
+        cold = np.flatnonzero(counts < 0)
+        wanted, each = np.unique(keys[cold], return_inverse=True)
+        # Read after the table was: a key seen to be evicted is in this fold or an earlier one.
+        values = self._database.get(encode_keys(wanted), self._current().changes)
+        fetched, sizes = decode_cells(wanted, values)
+        grid = np.empty((len(wanted), width), CELL)
+        grid[np.arange(width) < sizes[:, None]] = fetched
+        cells.reshape(-1, width)[cold], counts[cold] = grid[each], sizes[each]
+        return cells, counts
+
+    def _writer_is_alive(self) -> bool:
+        return is_locked(self._folder / SIGNALS)
+
+    def _current(self) -> _Mapping:
+        mapping = self._mapping
+        if self._signals is None:
+            path = self._folder / SIGNALS
+            if not path.exists() or not path.stat().st_size:
+                return mapping
+            self._signals = _map(path).view(np.int64).data
+        token, changes = self._signals[TOKEN], self._signals[CHANGES]
+        if token != mapping.token or changes != mapping.changes:
+            table = mapping.table if token == mapping.token else self._open_table(token)
+            stored = _map(self._folder / FILTER).view(np.uint64)
+            mapping = self._mapping = _Mapping(token, changes, table, stored)
+        return mapping
+
+    def _open_table(self, token: int) -> Table:
+        path = table_path(self._shared, self._folder / SIGNALS, token)
+        try:
+            return Table.over(_map(path) if token else _NOTHING)
+        except OSError as error:
+            assert self._signals is not None
+            if self._writer_is_alive() and self._signals[TOKEN] == token:
+                raise ClickloomError(
+                    f"A writer is running, but its table {path} cannot be read here: "
+                    f"{error.strerror}. Run as its user or group, and share that folder between "
+                    "the containers (counters.shared_folder)."
+                ) from error
+            return Table.over(_NOTHING)

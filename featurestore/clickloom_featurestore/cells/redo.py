@@ -1,0 +1,27 @@
+"""After-images of changed cells, for stores that change before the commit that records it."""
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.cells.store import CellStore
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.tables import REDO_SCHEMA
+from clickloom_models.jit import Array
+
+_VALUES = ("first", "second", "tag")
+
+
+def after_images(store: CellStore, rows: Array) -> pl.DataFrame:
+    cells = store.table.cells.take(rows)
+    return pl.DataFrame({name: np.ascontiguousarray(cells[name]) for name in REDO_SCHEMA})
+
+
+def redo(store: CellStore, log: Log, table: str) -> None:
+    """Bring the store from its last fold to the end of the log. Its table is not published yet."""
+    rows_at_once = len(store.table.cells) // 32
+    for images in log.batches(table, store.position.get(table, 0), rows_at_once):
+        keys, slots = (images[name].to_numpy(writable=True) for name in ("key", "slot"))
+        rows = store.reserve(keys, slots)
+        for name in _VALUES:  # a cell's later image is assigned later, and wins
+            store.table.cells[name][rows] = images[name].to_numpy()
+        store.position[table] = images["seq"][-1] + 1

@@ -1,0 +1,167 @@
+"""The writer's cells: a table in memory that works as a buffer pool for RocksDB."""
+
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from clickloom_featurestore.cells import table as kernels
+from clickloom_featurestore.cells.disk import Disk
+from clickloom_featurestore.cells.sharing import SharedMemory
+from clickloom_featurestore.cells.table import CELL, COLD, HOT_LIMIT, SHARD_CELLS, Table
+from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import Array
+
+MIN_TABLE_BYTES = 1 << 18
+# A restart replays the log from the last fold. These two bound that work.
+_FOLD_AFTER_SECONDS = 300
+_FOLD_AFTER_RESERVATIONS = 100_000_000
+_NO_KEYS = np.zeros(0, np.uint64)
+
+
+def _private_memory(size: int) -> Array:
+    memory = np.zeros(size + 64, np.uint8)
+    start = -memory.ctypes.data % 64  # so that no cell straddles two cache lines
+    return memory[start : start + size]
+
+
+class CellStore:
+    """The owner calls `reserve`, changes the cells it is given, then advances `position`.
+
+    Folds start only inside `reserve`, `fold_if_due` and `close`, and store `position` with the
+    cells. So whenever those are called, the cells must reflect the log up to `position` exactly.
+
+    `shared` is where to put the table for other processes. `most_cells`, if the caller knows that
+    it will need no more, spares it a table of the full size. A `scratch` store folds only when it
+    runs out of room.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        memory_bytes: int,
+        *,
+        shared: Path | None = None,
+        most_cells: int | None = None,
+        scratch: bool = False,
+    ) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        needed = memory_bytes if most_cells is None else 4 * most_cells * CELL.itemsize
+        size = max(min(memory_bytes, needed), MIN_TABLE_BYTES)
+        self._disk = Disk(folder, max(memory_bytes // 16, 1024))
+        try:
+            self._shared = SharedMemory(folder, shared, size) if shared else None
+        except ClickloomError:
+            self._disk.close()
+            raise
+        self.table = Table.over(self._shared.memory if self._shared else _private_memory(size))
+        self.position = dict(self._disk.position)
+        self._scratch = scratch
+        self._folder_thread = ThreadPoolExecutor(1, "fold")
+        self._fold: Future[None] | None = None
+        self._fold_time = time.monotonic()
+        self._dirty_keys = self._reservations = 0
+        self.evictions = self.cold_reads = 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        """After a failure the cells may be ahead of the log, so they are dropped."""
+        try:
+            if failure is None and not self._scratch:
+                self._start_fold()
+                self._finish_fold()
+        finally:
+            self._folder_thread.shutdown()
+            self._disk.close()
+            if self._shared:
+                self._shared.close()
+
+    @property
+    def folded_position(self) -> dict[str, int]:
+        return self._disk.position
+
+    def publish(self) -> None:
+        """Point readers at this table. Call it once the table has caught up with the log."""
+        if self._shared:
+            self._shared.publish()
+
+    def reserve(self, keys: Array, slots: Array) -> Array:
+        """The index in `table.cells` for each key and slot, valid until the next call.
+
+        Key 0 gets a negative index.
+        """
+        self.fold_if_due()
+        self._reservations += len(keys)
+        for attempt in range(4):
+            rows = self._try_reserve(keys, slots)
+            if rows is not None:
+                return rows
+            # Each attempt gives up more: idle keys, then dirty ones too, then every key.
+            if attempt > 0:
+                self._start_fold()
+            self._finish_fold()
+            self._evict(HOT_LIMIT if attempt < 2 else 0)
+        raise ClickloomError(
+            f"A table of {self.table.cells.nbytes >> 10} KiB cannot hold one batch. "
+            "Raise counters.memory and join.memory."
+        )
+
+    def fold_if_due(self) -> None:
+        if self._fold is not None and self._fold.done():
+            self._finish_fold()
+        due = (
+            self._dirty_keys > len(self.table.cells) // 4
+            or self._reservations > _FOLD_AFTER_RESERVATIONS
+            or time.monotonic() > self._fold_time + _FOLD_AFTER_SECONDS
+        )
+        if due and self._fold is None and not self._scratch:
+            self._start_fold()
+
+    def _try_reserve(self, keys: Array, slots: Array) -> Array | None:
+        stored = _NO_KEYS if self._disk.is_empty else self._disk.filter
+        rows = self._locate(stored, keys, slots)
+        if rows is None or self._disk.is_empty:
+            return rows
+        cold = np.flatnonzero(rows == COLD)
+        if len(cold):
+            wanted = np.sort(keys[cold])
+            wanted = wanted[np.concatenate(([True], wanted[1:] != wanted[:-1]))]
+            self.cold_reads += len(wanted)
+            if not kernels.load(self.table, self._disk.fetch(wanted)):
+                return None
+            if (loaded := self._locate(_NO_KEYS, keys[cold], slots[cold])) is None:
+                return None
+            rows[cold] = loaded
+        return rows
+
+    def _locate(self, stored: Array, keys: Array, slots: Array) -> Array | None:
+        rows = np.empty(len(keys), np.int64)
+        dirtied, had_room = kernels.reserve(self.table, stored, keys, slots, rows)
+        self._dirty_keys += dirtied
+        return rows if had_room else None
+
+    def _start_fold(self) -> None:
+        self._finish_fold()
+        self._fold_time, self._reservations = time.monotonic(), 0
+        if self._dirty_keys or self.position != self._disk.position:
+            dirty = np.empty(self.table.used.sum(), CELL)
+            dirty = dirty[: kernels.take_dirty(self.table.cells, dirty)]
+            self._dirty_keys = 0
+            self._fold = self._folder_thread.submit(self._disk.write, dirty, dict(self.position))
+
+    def _finish_fold(self) -> None:
+        """Keys being folded already count as clean, so none is evicted before this returns."""
+        if self._fold is not None:
+            self._fold.result()
+            self._fold = None
+            if self._shared:
+                self._shared.announce_change()
+
+    def _evict(self, hot_limit: int) -> None:
+        self.evictions += 1
+        kept, blank = np.empty(SHARD_CELLS, CELL), np.zeros(1, CELL)
+        kernels.evict(self.table, hot_limit, np.uint64(self.evictions), kept, blank)

@@ -1,0 +1,1 @@
+"""The Parquet log. Its manifest is the one commit point of the whole state."""

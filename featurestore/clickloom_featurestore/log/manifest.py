@@ -1,0 +1,87 @@
+"""The manifest: which files make up the log, and how far each source has been read."""
+
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from clickloom_featurestore.durable import replacing
+from clickloom_models.errors import ClickloomError
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+class Tallies(msgspec.Struct):
+    """Every event read is in exactly one of these."""
+
+    impressions: int = 0
+    clicks: int = 0
+    duplicates: int = 0
+    orphan_clicks: int = 0
+    late_clicks: int = 0
+    ads: int = 0
+    rejected: int = 0
+    ignored: int = 0
+
+    def plus(self, other: "Tallies", sign: int = 1) -> "Tallies":
+        pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
+        return Tallies(*(mine + sign * theirs for mine, theirs in pairs))
+
+
+class Segment(msgspec.Struct, frozen=True, array_like=True):
+    """A Parquet file of the rows numbered from `first` up to `stop`, never changed once listed."""
+
+    file: str
+    first: int
+    stop: int
+    min_us: int
+    max_us: int
+    merges: int = 0
+
+
+class Table(msgspec.Struct, frozen=True):
+    stop: int = 0  # the number that the next row gets
+    segments: tuple[Segment, ...] = ()
+
+
+class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT_VERSION
+    shape: dict[str, Any] = {}  # the settings that shaped the state
+    tallies: Tallies = msgspec.field(default_factory=Tallies)
+    newest_us: int = 0
+    sources: dict[str, Any] = {}
+    tables: dict[str, Table] = {}
+
+    def table(self, name: str) -> Table:
+        return self.tables.get(name, Table())
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+def read_manifest(folder: Path) -> Manifest:
+    """An empty manifest if nothing has been committed."""
+    path = folder / MANIFEST
+    if not path.exists():
+        if any(folder.glob("*.parquet")):
+            raise ClickloomError(f"{path} is missing. Restore the state folder from a backup.")
+        return Manifest()
+    text = path.read_bytes()
+    try:
+        if (found := msgspec.json.decode(text, type=_Format).format) > FORMAT_VERSION:
+            raise ClickloomError(
+                f"{folder.parent} has format {found}, and this clickloom reads up to "
+                f"{FORMAT_VERSION}. Upgrade clickloom; the state has not been touched."
+            )
+        return msgspec.json.decode(text, type=Manifest)
+    except msgspec.DecodeError as error:
+        raise ClickloomError(
+            f"{path} is damaged ({error}). Restore the state folder from a backup."
+        ) from error
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    with replacing(folder / MANIFEST) as draft:
+        draft.write_bytes(msgspec.json.encode(manifest))

@@ -1,0 +1,44 @@
+"""The log's tables. Each row also has `seq`, its number in order of arrival."""
+
+from typing import Any
+
+import polars as pl
+
+from clickloom_featurestore.families import text_fields
+from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
+
+IMPRESSIONS = "impressions"
+CLICKS = "clicks"  # those that joined; `time_us` and `id` are their impression's
+CATALOGUE = "catalogue"  # each new value of an ad's field
+DEAD_LETTERS = "dead_letters"
+LEDGER_REDO = "ledger_redo"
+CATALOGUE_REDO = "catalogue_redo"
+
+REDO_SCHEMA = pl.Schema(
+    {"key": pl.UInt64, "slot": pl.UInt8, "first": pl.UInt64, "second": pl.UInt64, "tag": pl.UInt32}
+)
+CLICK_SCHEMA = pl.Schema({"time_us": pl.Int64, "id": pl.UInt64, "click_us": pl.Int64})
+CATALOGUE_SCHEMA = pl.Schema(
+    {"time_us": pl.Int64, "ad_id": pl.String, "field": pl.String, "value": pl.String}
+)
+REJECT_SCHEMA = pl.Schema(
+    {"place": pl.String, "cause": pl.String, "detail": pl.String, "record": pl.Binary}
+)
+
+
+def schemas(attributes: tuple[str, ...]) -> dict[str, pl.Schema]:
+    impressions: dict[str, Any] = {
+        "time_us": pl.Int64,
+        "id": pl.UInt64,
+        "position": pl.Int32,
+        **dict.fromkeys(text_fields(attributes), pl.String),
+        **dict.fromkeys(SIMILARITY_FEATURES, pl.Float32),
+    }
+    return {
+        IMPRESSIONS: pl.Schema(impressions),
+        CLICKS: CLICK_SCHEMA,
+        CATALOGUE: CATALOGUE_SCHEMA,
+        DEAD_LETTERS: pl.Schema({"time_us": pl.Int64, **REJECT_SCHEMA}),  # when it was rejected
+        LEDGER_REDO: REDO_SCHEMA,
+        CATALOGUE_REDO: REDO_SCHEMA,
+    }

@@ -1,0 +1,148 @@
+"""Appending to the log, and merging its small files."""
+
+import secrets
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, NamedTuple, Self
+
+import polars as pl
+from msgspec.structs import replace
+
+from clickloom_featurestore.durable import sync
+from clickloom_featurestore.locks import try_exclusive
+from clickloom_featurestore.log.manifest import (
+    Segment,
+    Table,
+    Tallies,
+    read_manifest,
+    write_manifest,
+)
+from clickloom_featurestore.log.reader import READERS_LOCK, Log
+
+_MERGE_COUNT = 16
+_MERGE_ROWS = 1 << 19
+_ROW_GROUP_ROWS = 1 << 15
+
+
+class _Merge(NamedTuple):
+    table: str
+    parts: tuple[Segment, ...]
+    merged: Future[Segment]
+
+
+def _mergeable(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
+    """A recent run of small files, merged equally often so that a row is rarely copied."""
+    recent = segments[-8 * _MERGE_COUNT :]
+    for start in range(len(recent) - _MERGE_COUNT + 1):
+        run = recent[start : start + _MERGE_COUNT]
+        if run[-1].stop - run[0].first <= _MERGE_ROWS and len({s.merges for s in run}) == 1:
+            return run
+    return ()
+
+
+class LogWriter:
+    """The caller holds the project's writer lock."""
+
+    def __init__(self, folder: Path, shape: dict[str, Any]) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / READERS_LOCK).touch()
+        self.folder = folder
+        self.manifest = replace(read_manifest(folder), shape=shape)
+        write_manifest(folder, self.manifest)
+        self._merger = ThreadPoolExecutor(1, "merge")
+        self._merge: _Merge | None = None
+        listed = {s.file for table in self.manifest.tables.values() for s in table.segments}
+        self._unlisted = {path.name for path in folder.glob("*.parquet")} - listed
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
+        self._merger.shutdown()
+        if failure is None:
+            self._publish(self._with_merge(dict(self.manifest.tables)))
+
+    @property
+    def log(self) -> Log:
+        """For the writer's own thread, which no deletion can overtake."""
+        return Log(self.folder, self.manifest)
+
+    def commit(
+        self,
+        rows: dict[str, pl.DataFrame],
+        tallies: Tallies,
+        newest_us: int,
+        sources: dict[str, Any],
+    ) -> dict[str, pl.DataFrame]:
+        """Append to several tables, all or nothing. Returns the rows with their `seq`."""
+        tables, numbered = dict(self.manifest.tables), {}
+        for name, frame in rows.items():
+            table = self.manifest.table(name)
+            stop = table.stop + len(frame)
+            seq = pl.int_range(table.stop, stop, eager=True).alias("seq")
+            numbered[name] = frame = pl.DataFrame([seq, *frame.get_columns()])
+            if len(frame):
+                tables[name] = Table(stop, (*table.segments, self._write(name, frame)))
+        self._publish(
+            self._with_merge(tables),
+            tallies=self.manifest.tallies.plus(tallies),
+            newest_us=max(self.manifest.newest_us, newest_us),
+            sources=self.manifest.sources | sources,
+        )
+        self._start_merge()
+        return numbered
+
+    def drop_before(self, name: str, seq: int) -> None:
+        """Forget the files that lie wholly before this row. It takes effect at the next commit."""
+        table = self.manifest.table(name)
+        kept = tuple(segment for segment in table.segments if segment.stop > seq)
+        if len(kept) < len(table.segments) and not (self._merge and self._merge.table == name):
+            self._unlisted |= {s.file for s in table.segments if s.stop <= seq}
+            tables = self.manifest.tables | {name: Table(table.stop, kept)}
+            self.manifest = replace(self.manifest, tables=tables)
+
+    def _write(self, table: str, frame: pl.DataFrame, merges: int = 0) -> Segment:
+        first, stop = frame["seq"][0], frame["seq"][-1] + 1
+        # The random part keeps a name from meaning two things, such as a file left by a crash.
+        name = f"{table}-{first:012}-{stop:012}-{secrets.token_hex(3)}.parquet"
+        timed = "time_us" in frame.columns
+        frame.write_parquet(
+            self.folder / name,
+            compression="zstd" if timed else "uncompressed",
+            compression_level=1 if timed else None,
+            row_group_size=_ROW_GROUP_ROWS,
+        )
+        sync(self.folder / name)
+        times = frame["time_us"].to_numpy() if timed else None
+        span = (0, 0) if times is None else (int(times.min()), int(times.max()))
+        return Segment(name, first, stop, *span, merges)
+
+    def _publish(self, tables: dict[str, Table], **changes: Any) -> None:
+        manifest = replace(self.manifest, tables=tables, **changes)
+        sync(self.folder)
+        write_manifest(self.folder, manifest)
+        self.manifest = manifest
+        if self._unlisted:
+            with try_exclusive(self.folder / READERS_LOCK) as no_readers:
+                while no_readers and self._unlisted:
+                    (self.folder / self._unlisted.pop()).unlink(missing_ok=True)
+
+    def _start_merge(self) -> None:
+        for name, table in self.manifest.tables.items():
+            if self._merge is None and (parts := _mergeable(table.segments)):
+                rows = self.log.scan(name, parts)
+                merged = self._merger.submit(self._write_merged, name, rows, parts[0].merges + 1)
+                self._merge = _Merge(name, parts, merged)
+
+    def _write_merged(self, table: str, rows: pl.LazyFrame, merges: int) -> Segment:
+        return self._write(table, rows.collect().rechunk(), merges)
+
+    def _with_merge(self, tables: dict[str, Table]) -> dict[str, Table]:
+        if self._merge is None or not self._merge.merged.done():
+            return tables
+        (name, parts, merged), self._merge = self._merge, None
+        segments = tables[name].segments
+        start = segments.index(parts[0])
+        segments = (*segments[:start], merged.result(), *segments[start + len(parts) :])
+        self._unlisted |= {part.file for part in parts}
+        return tables | {name: Table(tables[name].stop, segments)}

@@ -1,0 +1,92 @@
+"""A project folder: its settings, and where each part of its state lies."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
+
+from clickloom_featurestore.config import load_settings
+from clickloom_featurestore.locks import try_exclusive
+from clickloom_featurestore.log.manifest import Manifest, read_manifest
+from clickloom_featurestore.settings import Settings
+from clickloom_models.errors import ClickloomError
+
+
+@dataclass(frozen=True)
+class Project:
+    folder: Path
+    settings: Settings
+
+    @classmethod
+    def open(cls, folder: Path | str = ".") -> Self:
+        folder = Path(folder).resolve()
+        return cls(folder, load_settings(folder))
+
+    @property
+    def state(self) -> Path:
+        return self.folder / "state"
+
+    @property
+    def log(self) -> Path:
+        return self.state / "log"
+
+    @property
+    def counters(self) -> Path:
+        return self.state / "counters"
+
+    @property
+    def ledger(self) -> Path:
+        return self.state / "ledger"
+
+    @property
+    def catalogue(self) -> Path:
+        return self.state / "catalogue"
+
+    @property
+    def matrix(self) -> Path:
+        return self.state / "matrix"
+
+    @property
+    def models(self) -> Path:
+        return self.state / "models"
+
+    def manifest(self) -> Manifest:
+        """The latest commit, refused if it was made under settings that give it another meaning."""
+        manifest, shape = read_manifest(self.log), self.settings.shape()
+        if changed := [key for key, value in manifest.shape.items() if shape.get(key) != value]:
+            raise ClickloomError(
+                f"The state in {self.state} was built with other values of {', '.join(changed)}. "
+                "Put those settings back (log/manifest.json lists them under shape), "
+                "or ingest into a new project."
+            )
+        return manifest
+
+    @contextmanager
+    def writer_lock(self) -> Iterator[None]:
+        self.state.mkdir(exist_ok=True)
+        with try_exclusive(self.state / "writer.lock") as taken:
+            if not taken:
+                raise ClickloomError(
+                    f"Another writer (ingest or worker) is running on {self.folder}. "
+                    "Wait for it to finish, or stop it."
+                )
+            yield
+
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """Room for large temporary files. What a killed job leaves is removed by the next."""
+        parent = self.state / "scratch"
+        parent.mkdir(parents=True, exist_ok=True)
+        for lock in parent.glob("*/held"):
+            with suppress(FileNotFoundError), try_exclusive(lock) as abandoned:
+                if abandoned:
+                    shutil.rmtree(lock.parent, ignore_errors=True)
+        with (
+            TemporaryDirectory(dir=parent, ignore_cleanup_errors=True) as name,
+            try_exclusive(Path(name, "new")),
+        ):
+            Path(name, "new").rename(Path(name, "held"))
+            yield Path(name)

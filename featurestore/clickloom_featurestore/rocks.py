@@ -1,0 +1,71 @@
+"""Opening RocksDB, as its one writer or as a reader in another process."""
+
+import os
+import tempfile
+import threading
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from rocksdict import (
+    AccessType,
+    BlockBasedOptions,
+    Cache,
+    DBCompactionStyle,
+    DBCompressionType,
+    Options,
+    Rdict,
+)
+
+_CACHE_BYTES = 32 << 20
+
+
+def rocks_options() -> Options:
+    blocks = BlockBasedOptions()
+    blocks.set_bloom_filter(10, False)
+    blocks.set_block_cache(Cache(_CACHE_BYTES))
+    blocks.set_block_size(1024)  # keys are hashes: a read never wants its neighbours
+    options = Options(raw_mode=True)
+    options.create_if_missing(True)
+    options.set_block_based_table_factory(blocks)
+    options.set_compression_type(DBCompressionType.none())
+    options.set_compaction_style(DBCompactionStyle.universal())
+    options.set_level_zero_file_num_compaction_trigger(8)
+    options.set_max_open_files(-1)  # a secondary must hold files that the writer may delete
+    options.set_keep_log_file_num(2)
+    return options
+
+
+def open_writer(path: Path) -> Rdict:
+    return Rdict(str(path), rocks_options())
+
+
+@dataclass
+class _Following:
+    lock: threading.Lock = field(default_factory=threading.Lock)
+    database: Rdict | None = None
+    change: object = None
+
+
+class Secondary:
+    """A read-only follower, opened on first use in each process. Safe across threads and forks."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        # A parent's instance is neither used nor closed in a child, which lacks its threads.
+        self._by_process: dict[int, _Following] = {}
+
+    def get(self, keys: list[bytes], change: object) -> list[bytes | None]:
+        """Values that are no older than the writer's latest change; `change` identifies that."""
+        own = self._by_process.setdefault(os.getpid(), _Following())
+        with own.lock:
+            if own.database is None:
+                own.database = self._open()
+            elif change != own.change:
+                own.database.try_catch_up_with_primary()
+            own.change = change
+            return own.database.get(keys)  # type: ignore[arg-type, return-value]
+
+    def _open(self) -> Rdict:
+        # The folder takes only RocksDB's own diagnostics.
+        with tempfile.TemporaryDirectory(prefix="clickloom-") as notes:
+            return Rdict(str(self._path), rocks_options(), access_type=AccessType.secondary(notes))

@@ -1,0 +1,54 @@
+"""The `clickloom` command."""
+
+import logging
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.cli import events, features, start, status
+from clickloom_workers.cli.output import note
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.callback()
+def _options(
+    context: typer.Context,
+    folder: Annotated[
+        Path, typer.Option("-C", metavar="DIR", help="The project folder.", show_default=False)
+    ] = Path(),
+) -> None:
+    """A streaming feature store for click prediction. Start with `clickloom demo`."""
+    context.obj = folder
+
+
+for command in (
+    start.demo,
+    start.init,
+    events.simulate,
+    events.ingest,
+    events.worker,
+    events.dead_letters,
+    features.export,
+    features.lookup,
+    features.neighbors,
+    status.status,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    try:
+        app(prog_name="clickloom")
+    except (ClickloomError, OSError) as error:
+        note(f"Error: {error}")
+        sys.exit(1)

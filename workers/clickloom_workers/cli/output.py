@@ -1,0 +1,83 @@
+"""Printing for people and for programs. Results go to standard output, all else to standard error."""
+
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Annotated, Any
+
+import msgspec
+import typer
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from rich.table import Table
+
+Json = Annotated[bool, typer.Option("--json", help="Print the result as one JSON object.")]
+
+
+def printable(text: str) -> str:
+    """Control characters as escapes, so that users' text cannot drive the terminal."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def shown(value: object) -> str:
+    match value:
+        case None:
+            return "-"
+        case bool():
+            return "yes" if value else "no"
+        case int():
+            return f"{value:,}"
+        case float():
+            return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"
+    return printable(str(value))
+
+
+def say(text: str) -> None:
+    print(printable(text))
+
+
+def note(text: str) -> None:
+    print(printable(text), file=sys.stderr)
+
+
+def print_json(result: Any) -> None:
+    print(msgspec.json.encode(result).decode().replace("\x7f", "\\u007f"))
+
+
+def make_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> "Table":
+    from rich import box
+    from rich.table import Table
+    from rich.text import Text
+
+    rows = list(rows)
+    table = Table(box=box.SIMPLE_HEAD, show_header=bool(header), show_edge=False, pad_edge=False)
+    for index, column in enumerate(zip(*rows, strict=True)):
+        numeric = not any(isinstance(value, str) for value in column)
+        title = Text(printable(header[index])) if header else ""
+        table.add_column(title, justify="right" if numeric else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(shown(value)) for value in row))
+    return table
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    from rich.console import Console
+
+    Console(width=None if sys.stdout.isatty() else 200).print(make_table(rows, header))
+
+
+@contextmanager
+def progress(label: str) -> Iterator["Callable[[int, int], None]"]:
+    """A bar on a terminal, which the block moves by reporting (done, total). Else one line."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        note(f"{label}...")
+    with Progress(console=console, disable=not console.is_terminal) as bars:
+        task = bars.add_task(label, total=None)
+        yield lambda done, total: bars.update(task, completed=done, total=total)
+        bars.update(task, completed=1, total=1)

@@ -1,0 +1,28 @@
+"""Reading back the records that were rejected."""
+
+from pathlib import Path
+from typing import Any
+
+from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.log.reader import open_log
+from clickloom_featurestore.log.tables import DEAD_LETTERS
+from clickloom_featurestore.project import Project
+
+
+def newest_dead_letters(project: Project, count: int) -> list[dict[str, Any]]:
+    with open_log(project.log) as log:
+        stop = log.manifest.table(DEAD_LETTERS).stop
+        letters = log.numbered(DEAD_LETTERS, stop - count, stop).drop("seq", "time_us").collect()
+    rows = letters.to_dicts()
+    return [row | {"record": (row["record"] or b"").decode(errors="replace")} for row in rows]
+
+
+def write_dead_letters(project: Project, path: Path) -> int:
+    """Write each record as it came, one a line, and return how many there are."""
+    written = 0
+    with open_log(project.log) as log, replacing(path) as draft, draft.open("wb") as file:
+        for letters in log.batches(DEAD_LETTERS, 0, 1 << 16):
+            records = letters["record"].drop_nulls()
+            file.writelines(record.replace(b"\n", b" ") + b"\n" for record in records)
+            written += len(records)
+    return written

@@ -1,0 +1,46 @@
+"""Running files through the pipeline."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from clickloom_featurestore.ahead import ahead
+from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.log.reader import END_OF_TIME_US
+from clickloom_featurestore.project import Project
+from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.reading.files import FileSource
+
+
+class Ingested(NamedTuple):
+    added: Tallies
+    rejected_by_cause: dict[str, int]
+    skipped_files: list[str]
+
+
+def ingest(
+    project: Project,
+    paths: Sequence[Path | str],
+    *,
+    format: str | None = None,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Ingested:
+    """Count every event in these files that has not been counted, and close every window."""
+    with project.writer_lock(), project.scratch() as scratch:
+        before, causes, done = project.manifest(), Counter[str](), 0
+        files = [str(path) for path in paths]
+        with (
+            FileSource(files, project.settings, before.sources, scratch, format=format) as source,
+            open_pipeline(project, source.events) as pipeline,
+            closing(ahead(source)) as batches,
+        ):
+            for batch in batches:
+                pipeline.process(batch)
+                causes.update(batch.rejects["cause"].to_list())
+                done += len(batch.events)
+                on_progress(done, source.events)
+            pipeline.close_windows(END_OF_TIME_US)
+        added = pipeline.manifest.tallies.plus(before.tallies, -1)
+        return Ingested(added, dict(causes.most_common()), list(source.skipped))

@@ -1,0 +1,51 @@
+"""Making a project folder."""
+
+from itertools import groupby
+from pathlib import Path
+
+import msgspec
+from clickloom_featurestore.feast_plugin.repo import create_repo
+from msgspec.inspect import Field, Metadata
+
+from clickloom_featurestore.config import CONFIG_FILE, known_settings
+from clickloom_featurestore.project import Project
+
+_HEADER = """\
+# clickloom's settings, each shown with its default. Remove the # before one to change it.
+# A variable such as CLICKLOOM_COUNTERS__HALF_LIFE=none overrides this file.
+"""
+
+
+def as_toml(value: object) -> str:
+    """JSON and TOML write all but tables alike."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{key} = {as_toml(each)}" for key, each in value.items()) + "}"
+    return msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=0).decode()
+
+
+def describe(field: Field) -> tuple[str, str]:
+    """A setting's meaning, and its default as TOML."""
+    assert isinstance(field.type, Metadata) and field.type.extra_json_schema
+    default = field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+    return field.type.extra_json_schema["description"], as_toml(default)
+
+
+def commented_settings() -> str:
+    lines = [_HEADER]
+    for table, settings in groupby(known_settings(), lambda each: each[0].rpartition(".")[0]):
+        lines += [f"[{table}]"] if table else []
+        for _, field in settings:
+            meaning, default = describe(field)
+            lines += [f"## {meaning}", f"# {field.name} = {default}"]
+        lines.append("")
+    return "\n".join(lines)
+
+
+def init_project(folder: Path) -> Project:
+    """Files that exist are kept, so this also applies the Feast repo again."""
+    folder.mkdir(parents=True, exist_ok=True)
+    if not (folder / CONFIG_FILE).exists():
+        (folder / CONFIG_FILE).write_text(commented_settings())
+    project = Project.open(folder)
+    create_repo(project)
+    return project

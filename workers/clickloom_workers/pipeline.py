@@ -1,0 +1,120 @@
+"""The embedded wiring: one process, with the stages on threads and direct hand-off.
+
+Each batch takes these steps. docs/architecture.md has the recovery from a crash after each.
+
+1. Join: the ledger and the catalogue change, in memory.
+2. Score: similarities come from a matrix that has learned all it may from earlier commits.
+3. Commit: the facts, the join's after-images and the source's position become one manifest.
+4. Store and embed, beside the next batch's join: counters and matrix follow the log.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+
+import polars as pl
+from msgspec.structs import replace
+
+from clickloom_featurestore.log.manifest import Manifest
+from clickloom_featurestore.log.tables import CATALOGUE, CLICKS, DEAD_LETTERS, IMPRESSIONS
+from clickloom_featurestore.log.writer import LogWriter
+from clickloom_featurestore.project import Project
+from clickloom_models.text.tokens import AdTexts
+from clickloom_workers.events import Batch
+from clickloom_workers.stages.embed import Embed
+from clickloom_workers.stages.join import Join
+from clickloom_workers.stages.store import Store
+
+_SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
+
+
+class _Lane:
+    """A thread with at most one task. A task's failure is raised when the next is given."""
+
+    def __init__(self, name: str, resources: ExitStack) -> None:
+        self._thread = resources.enter_context(ThreadPoolExecutor(1, name))
+        self._task: Future[None] | None = None
+
+    def start(self, function: Callable[..., None], *arguments: object) -> None:
+        self.wait()
+        self._task = self._thread.submit(function, *arguments)
+
+    def wait(self) -> None:
+        if self._task is not None:
+            self._task.result()
+
+
+class Pipeline:
+    def __init__(self, project: Project, resources: ExitStack, most_events: int | None) -> None:
+        project.manifest()
+        self._writer = resources.enter_context(LogWriter(project.log, project.settings.shape()))
+        self._join = Join(project, self._writer, resources, most_events)
+        self._store = Store(project, resources, most_events)
+        self._embed = Embed(project, resources)
+        self._storing, self._learning = _Lane("store", resources), _Lane("embed", resources)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._writer.manifest
+
+    def process(self, batch: Batch) -> None:
+        """Commit a batch. An empty one only lets time pass."""
+        events, limit = batch.events, self._join.batch_limit
+        if not (events["time_us"] * 4 + events["kind"]).is_sorted():
+            events = events.sort("time_us", "kind", maintain_order=True)
+        # The source's position goes with the last part. After a crash before it, the earlier
+        # parts are read again and dropped as duplicates.
+        while len(events) > limit:
+            self._commit(Batch(events.head(limit)), events.head(limit))
+            events = events.slice(limit)
+        if len(events) or len(batch.rejects) or batch.ignored or batch.progress:
+            self._commit(batch, events)
+        else:
+            self._storing.start(self._store.cells.fold_if_due)
+            self._join.settle()
+        self.close_windows(batch.watermark_us)
+
+    def close_windows(self, watermark_us: int) -> None:
+        self._learning.start(self._embed.learn, watermark_us)
+
+    def drain(self) -> None:
+        """Wait until counters and matrix have caught up."""
+        self._storing.wait()
+        self._learning.wait()
+
+    def _commit(self, batch: Batch, events: pl.DataFrame) -> None:
+        facts = self._join.join(events)
+        texts = AdTexts.of_frame(facts.impressions)
+        self._learning.wait()
+        rejected_at = pl.repeat(
+            time.time_ns() // 1000, len(batch.rejects), dtype=pl.Int64, eager=True
+        )
+        tables = {
+            IMPRESSIONS: self._embed.scored(facts.impressions, texts),
+            CLICKS: facts.clicks,
+            CATALOGUE: facts.changes,
+            DEAD_LETTERS: pl.DataFrame([rejected_at.alias("time_us"), *batch.rejects]),
+            **facts.redo,
+        }
+        tallies = replace(facts.tallies, rejected=len(batch.rejects), ignored=batch.ignored)
+        latest = (facts.impressions["time_us"].to_numpy(), facts.clicks["click_us"].to_numpy())
+        newest_us = int(max(times.max(initial=0) for times in latest))
+        rows = self._writer.commit(tables, tallies, newest_us, batch.progress)
+        self._join.settle()
+        self._storing.start(self._store.add, rows[IMPRESSIONS], facts.hashes, rows[CLICKS])
+
+
+@contextmanager
+def open_pipeline(project: Project, most_events: int | None = None) -> Iterator[Pipeline]:
+    """Recover the state, and fold it on leaving. The caller holds the project's writer lock.
+
+    `most_events`, if known, keeps a small run from setting up tables of the full size.
+    """
+    with ExitStack() as resources:
+        resources.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        pipeline = Pipeline(project, resources, most_events)
+        yield pipeline
+        pipeline.drain()

@@ -1,0 +1,1 @@
+"""The stages that events pass through: join, store and embed."""

@@ -1,0 +1,89 @@
+"""The join: from decoded events to facts, each impression once and complete."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from msgspec.structs import replace
+
+from clickloom_featurestore.catalogue.writer import CatalogueWriter
+from clickloom_featurestore.cells.redo import redo
+from clickloom_featurestore.cells.sharing import shared_folder
+from clickloom_featurestore.cells.store import CellStore
+from clickloom_featurestore.families import hashed_fields, text_fields
+from clickloom_featurestore.keys import hash_fields
+from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.log.tables import CATALOGUE_REDO, LEDGER_REDO
+from clickloom_featurestore.log.writer import LogWriter
+from clickloom_featurestore.project import Project
+from clickloom_models.jit import Array
+from clickloom_workers.events import Kind
+from clickloom_workers.stages.ledger import Ledger
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    impressions: pl.DataFrame
+    hashes: Array  # of the impressions, [field, row]
+    clicks: pl.DataFrame
+    changes: pl.DataFrame
+    redo: dict[str, pl.DataFrame]
+    tallies: Tallies
+
+
+class Join:
+    """Its stores change before the commit, which must therefore follow each call to `join`."""
+
+    def __init__(
+        self, project: Project, writer: LogWriter, resources: ExitStack, most_events: int | None
+    ) -> None:
+        settings, self._writer = project.settings, writer
+        self._fields = hashed_fields(settings.attributes)
+        self._columns = ("time_us", "id", "position", *text_fields(settings.attributes))
+        memory, shared = (
+            settings.join.memory.bytes // 3,
+            shared_folder(settings.counters.shared_folder),
+        )
+        cells_each = len(self._fields)  # no event needs more, in either store
+        most_cells = None if most_events is None else most_events * cells_each
+        self._stores: dict[str, CellStore] = {}
+        resources.callback(self._trim_redo)  # runs once the stores below have folded and closed
+        ledger = resources.enter_context(CellStore(project.ledger, memory, most_cells=most_cells))
+        catalogue = resources.enter_context(
+            CellStore(project.catalogue, memory, shared=shared, most_cells=most_cells)
+        )
+        self._ledger = Ledger(ledger, settings.join)
+        self._catalogue = resources.enter_context(
+            closing(CatalogueWriter(project.catalogue, catalogue))
+        )
+        self._stores = {LEDGER_REDO: ledger, CATALOGUE_REDO: catalogue}
+        self.batch_limit = len(catalogue.table.cells) // (2 * cells_each)
+        for table, store in self._stores.items():
+            redo(store, writer.log, table)
+            store.publish()
+
+    def join(self, events: pl.DataFrame) -> Facts:
+        """Take at most `batch_limit` events, in order of time and kind."""
+        entered = self._ledger.enter(events)
+        is_ad = events["kind"].to_numpy() == Kind.AD
+        kept = is_ad | (entered.ids != 0)
+        shown = events.with_columns(id=entered.ids).select(self._columns).filter(kept).rechunk()
+        hashes = hash_fields(shown, self._fields)
+        shown, changes, catalogue_redo = self._catalogue.resolve(shown, hashes, self._writer.log)
+        if is_ad.any():
+            shown, hashes = shown.filter(~is_ad[kept]), np.compress(~is_ad[kept], hashes, axis=1)
+        images = {LEDGER_REDO: entered.redo, CATALOGUE_REDO: catalogue_redo}
+        tallies = replace(entered.tallies, ads=int(is_ad.sum()))
+        return Facts(shown, hashes, entered.clicks, changes, images, tallies)
+
+    def settle(self) -> None:
+        """Call after each commit, and now and then when idle."""
+        for table, store in self._stores.items():
+            store.position[table] = self._writer.manifest.table(table).stop
+            store.fold_if_due()
+        self._trim_redo()
+
+    def _trim_redo(self) -> None:
+        for table, store in self._stores.items():
+            self._writer.drop_before(table, store.folded_position.get(table, 0))
