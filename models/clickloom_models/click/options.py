@@ -75,7 +75,7 @@ class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         Meta(description="Trees in each of two forests of conjunctions; 0 for none", ge=0, le=500),
     ] = 30
     tree_depth: Annotated[
-        int, Meta(description="The most features that a leaf conjoins", ge=1, le=8)
+        int, Meta(description="The most features that a leaf conjoins", ge=1, le=7)
     ] = 4
     tree_rows: Annotated[
         int, Meta(description="The most rows that a forest is grown on", ge=1000)

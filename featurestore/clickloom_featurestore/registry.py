@@ -1,0 +1,262 @@
+"""Published click models. Reading cards and the live version loads no numerical library.
+
+    index.json       the versions that exist, the live one, and whether it is pinned
+    7/model.npz      never changed once the index names it
+    7/card.json
+
+Replacing the index is the only commit. A folder that it does not name is what a killed trainer
+left, and is overwritten or pruned later.
+"""
+
+import fcntl
+import logging
+import shutil
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from clickloom_featurestore.durable import replacing, sync
+from clickloom_models.errors import ClickloomError
+
+if TYPE_CHECKING:
+    from clickloom_models.click.model import ClickModel
+
+FORMAT = 1
+_CHECK_EVERY_S = 0.25
+_RETRY_EVERY_S = 5.0
+_Record = TypeVar("_Record", "Card", "_Index")
+_log = logging.getLogger(__name__)
+
+
+class DataRange(msgspec.Struct, frozen=True, kw_only=True):
+    """The impressions that a model was fitted to."""
+
+    first_us: int
+    last_us: int
+    rows: int
+    clicks: int
+
+
+class Card(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    version: int
+    created: datetime
+    data: DataRange
+    metrics: dict[str, float | None]  # None where a measure was undefined.
+    settings: dict[str, Any]
+
+
+class _Index(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    versions: tuple[int, ...] = ()
+    newest: int = 0  # Numbers are never reused, even after pruning.
+    served: tuple[int, ...] = ()  # Those that went live and were not rolled back; the last is live.
+    pinned: bool = False
+
+
+class Registry:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+
+    def live_version(self) -> int | None:
+        served = self._index().served
+        return served[-1] if served else None
+
+    def versions(self) -> list[int]:
+        """Oldest first."""
+        return list(self._index().versions)
+
+    def pinned(self) -> bool:
+        return self._index().pinned
+
+    def fallbacks(self) -> list[int]:
+        """The live version, then those that were live before it, the latest first."""
+        return list(reversed(self._index().served))
+
+    def card(self, version: int) -> Card:
+        self._require(version, self._index())
+        return _read(self.folder / str(version) / "card.json", Card, "Train a new model.")
+
+    def load(self, version: int) -> "ClickModel":
+        from clickloom_models.click.model import ClickModel
+
+        self._require(version, self._index())
+        return ClickModel.load(self.folder / str(version) / "model.npz")
+
+    def publish(
+        self,
+        model: "ClickModel",
+        *,
+        data: DataRange,
+        metrics: dict[str, float | None],
+        settings: dict[str, Any],
+    ) -> int:
+        """Store a new version and return its number. It goes live unless another is pinned."""
+        with self._locked() as index:
+            version = index.newest + 1
+            now = datetime.now(UTC)
+            card = Card(version=version, created=now, data=data, metrics=metrics, settings=settings)
+            folder = self.folder / str(version)
+            folder.mkdir(exist_ok=True)
+            model.save(folder / "model.npz")
+            (folder / "card.json").write_bytes(msgspec.json.encode(card, enc_hook=_plain))
+            for path in (folder / "model.npz", folder / "card.json", folder, self.folder):
+                sync(path)
+            served = index.served if index.pinned else (*index.served, version)
+            versions = (*index.versions, version)
+            self._commit(replace(index, versions=versions, newest=version, served=served))
+        return version
+
+    def rollback(self, version: int | None = None) -> int:
+        """Make a version live, by default the one that was live before. A pin moves with it."""
+        with self._locked() as index:
+            if version is None:
+                if len(index.served) < 2:
+                    raise ClickloomError(
+                        "No earlier model was live, so there is none to roll back to."
+                        " `clickloom models list` shows the versions that can be named."
+                    )
+                version = index.served[-2]
+            self._commit(self._serving(version, index))
+        return version
+
+    def pin(self, version: int | None = None) -> int:
+        """Keep a version live, by default the live one, whatever is published after it."""
+        with self._locked() as index:
+            if version is None:
+                if not index.served:
+                    raise ClickloomError("There is no model to pin. Run `clickloom train` first.")
+                version = index.served[-1]
+            self._commit(replace(self._serving(version, index), pinned=True))
+        return version
+
+    def unpin(self) -> None:
+        """Let the next published version go live."""
+        with self._locked() as index:
+            self._commit(replace(index, pinned=False))
+
+    def prune(self, keep: int) -> list[int]:
+        """Remove all but the newest `keep` versions, the live one and its fallback."""
+        with self._locked() as index:
+            kept = {*index.versions[::-1][:keep], *index.served[-2:]}
+            served = tuple(version for version in index.served if version in kept)
+            self._commit(replace(index, versions=tuple(sorted(kept)), served=served))
+            for version in set(self._folders()) - kept:
+                shutil.rmtree(self.folder / str(version))
+            for draft in self.folder.glob(".*.draft"):
+                draft.unlink()
+        return sorted(set(index.versions) - kept)
+
+    def _serving(self, version: int, index: _Index) -> _Index:
+        self.load(version)  # A damaged model must not go live.
+        earlier = index.served[: index.served.index(version)] if version in index.served else None
+        return replace(index, served=(*(index.served if earlier is None else earlier), version))
+
+    def _require(self, version: int, index: _Index) -> None:
+        if version not in index.versions:
+            raise ClickloomError(
+                f"There is no model version {version}. `clickloom models list` shows those kept."
+            )
+
+    def _folders(self) -> list[int]:
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def _index(self) -> _Index:
+        """The index, or with none, one in which every stored version was live in turn."""
+        path = self.folder / "index.json"
+        if not path.exists():
+            stored = tuple(self._folders())
+            if not path.exists():  # Else a first publish began meanwhile.
+                return _Index(versions=stored, newest=max(stored, default=0), served=stored)
+        return _read(path, _Index, "Delete it, and the newest model goes live.")
+
+    def _commit(self, index: _Index) -> None:
+        with replacing(self.folder / "index.json") as draft:
+            draft.write_bytes(msgspec.json.encode(index))
+
+    @contextmanager
+    def _locked(self) -> Iterator[_Index]:
+        """One writer at a time. The system frees the lock of one that dies."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        with (self.folder / "lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            if not (self.folder / "index.json").exists():
+                self._commit(self._index())
+            yield self._index()
+
+
+def _plain(value: Any) -> Any:
+    """Durations and sizes as their text, NumPy's numbers as Python's."""
+    return str(value) if isinstance(value, str) else value.item()
+
+
+def _read(path: Path, kind: type[_Record], remedy: str) -> _Record:
+    try:
+        record = msgspec.json.decode(path.read_bytes(), type=kind)
+    except (OSError, ValueError) as error:
+        raise ClickloomError(f"{path} is damaged ({error}). {remedy}") from error
+    if record.format != FORMAT:
+        raise ClickloomError(
+            f"{path} has format {record.format}, and this clickloom reads {FORMAT}. {remedy}"
+        )
+    return record
+
+
+class LiveModel:
+    """The model to serve now, for any number of threads."""
+
+    def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
+        self._registry = Registry(folder)
+        self._clock = clock
+        self._lock = threading.Lock()
+        self._current: tuple[int, ClickModel] | None = None
+        self._check_at = float("-inf")
+        self._retry_at: dict[int, float] = {}
+
+    def current(self) -> "tuple[int, ClickModel] | None":
+        # While one thread loads a new model, the others go on with the old one.
+        if self._clock() >= self._check_at and self._lock.acquire(blocking=self._current is None):
+            try:
+                if self._clock() >= self._check_at:
+                    self._refresh()
+                    self._check_at = self._clock() + _CHECK_EVERY_S
+            finally:
+                self._lock.release()
+        return self._current
+
+    def _refresh(self) -> None:
+        from clickloom_models.click.model import ClickModel
+
+        for version in self._candidates():
+            if self._current and self._current[0] == version:
+                return
+            if self._may_try(version):
+                try:
+                    path = self._registry.folder / str(version) / "model.npz"
+                    self._current = (version, ClickModel.load(path))
+                    return
+                except ClickloomError as error:
+                    self._failed(version, error)
+
+    def _candidates(self) -> list[int]:
+        try:
+            return self._registry.fallbacks()
+        except ClickloomError as error:
+            if self._may_try(0):
+                self._failed(0, error)
+            return [] if self._current else self._registry._folders()[::-1]
+
+    def _may_try(self, version: int) -> bool:
+        return self._clock() >= self._retry_at.get(version, float("-inf"))
+
+    def _failed(self, version: int, error: ClickloomError) -> None:
+        """Warn, and leave this version alone for a while. Version 0 stands for the index."""
+        _log.warning("%s", error)
+        self._retry_at[version] = self._clock() + _RETRY_EVERY_S

@@ -1,0 +1,138 @@
+"""Fitting a click model, from feature rows to calibrated weights."""
+
+from dataclasses import dataclass, replace
+from functools import cache
+
+import numpy as np
+import sklearn.ensemble  # noqa: F401  Loads OpenMP, which must be there for its threads to be limited.
+from threadpoolctl import threadpool_limits
+
+from clickloom_models.click.calibration import fit_examination, fit_shift, fit_slope
+from clickloom_models.click.design import Design, build_design, grow_forests, select, tally
+from clickloom_models.click.encoder import Encoder, blocks
+from clickloom_models.click.fit_encoder import fit_encoder
+from clickloom_models.click.model import ClickModel, log_odds
+from clickloom_models.click.options import ModelOptions
+from clickloom_models.errors import ClickloomError
+from clickloom_models.feature_rows import FeatureRows
+from clickloom_models.jit import Array
+
+_LEAST_ROWS = 10
+_CALIBRATION_CLICKS = 2000  # The level is set on newest rows that hold at least this many.
+
+
+@dataclass(frozen=True, slots=True)
+class _Choice:
+    loss: float
+    rate: float
+    l1: float
+    slope: float
+
+
+def fit_click_model(
+    rows: FeatureRows,
+    clicked: Array,
+    options: ModelOptions,
+    *,
+    top_only: bool,
+    weights: Array | None = None,
+) -> ClickModel:
+    """Fit to rows of all positions, in time order. A weight is the rows that one stands for.
+
+    With `top_only` the logistic sees position 1 alone, and the others scale from it.
+    """
+    clicked = (np.asarray(clicked) != 0).astype(np.float32)
+    weights = np.ones(len(rows), np.float32) if weights is None else weights.astype(np.float32)
+    fitted = np.flatnonzero(rows.positions == 1) if top_only else np.arange(len(rows))
+    _check(rows, clicked, weights, fitted, top_only)
+    # One thread makes sums repeatable, and leaves the other cores to the worker.
+    with threadpool_limits(1):
+        return _fit(rows, clicked, weights, fitted, options, top_only)
+
+
+def _fit(
+    rows: FeatureRows,
+    all_clicked: Array,
+    all_weights: Array,
+    fitted: Array,
+    options: ModelOptions,
+    top_only: bool,
+) -> ClickModel:
+    # 1. Tables, bins and conjunctions.
+    encoder, past = fit_encoder(rows, all_clicked, all_weights, fitted, options)
+    codes = np.empty((encoder.first_tree + 2 * options.trees, len(fitted)), np.uint8)
+    for block in blocks(len(fitted)):
+        codes[: encoder.first_tree, block] = _encode(encoder, rows, past, fitted[block])
+
+    # 2. Trees and selection, from the early rows. L1 strengths count in clicks of weight 1.
+    clicked, weights = all_clicked[fitted], all_weights[fitted]
+    weights /= weights[clicked > 0].mean()
+    early = len(fitted) - max(round(len(fitted) * options.validation_share), 1)
+    forest, leaf_values = grow_forests(encoder, codes, clicked, weights, early, options)
+    encoder = replace(encoder, forest=forest)
+    codes = codes[: encoder.first_tree + len(forest)]
+    forest.encode(codes, encoder.first_tree)
+    selected = np.arange(encoder.first_tree)
+    if options.selection:
+        selected = select(codes[: encoder.first_tree], clicked[:early])
+
+    # 3. Choose the strengths on the late rows, then refit to all.
+    starts = leaf_values * options.tree_start
+    design = build_design(encoder, codes, selected, starts, clicked, weights)
+    choice = _choose(design, np.ascontiguousarray(codes[:, early:]), early, options)
+    table = design.fit(len(fitted), choice.rate, choice.l1) * choice.slope
+    means = (tally(codes, weights) * table).sum(axis=1) / weights.sum()
+
+    # 4. Set the level, and the positions' shares, on the newest rows.
+    recent = min(early, np.flatnonzero(clicked)[-_CALIBRATION_CLICKS:][0])
+    if clicked[recent:].sum() < _CALIBRATION_CLICKS:
+        recent = 0
+    bias = fit_shift(log_odds(codes, table, 0.0)[recent:], clicked[recent:], weights[recent:])
+    examination = np.ones(1)
+    if top_only:
+        newest = np.arange(fitted[recent], len(rows))
+        parts = (_encode(encoder, rows, past, newest[block]) for block in blocks(len(newest)))
+        at_top = np.concatenate([log_odds(part, table, bias) for part in parts])
+        examination = fit_examination(
+            at_top, rows.positions[newest], all_clicked[newest], all_weights[newest]
+        )
+    return ClickModel(encoder, table, bias, means, examination, choice.l1, choice.rate)
+
+
+def _encode(encoder: Encoder, rows: FeatureRows, past: Array, chosen: Array) -> Array:
+    unbroken = chosen[-1] - chosen[0] == len(chosen) - 1  # A slice copies much faster.
+    part = slice(chosen[0], chosen[-1] + 1) if unbroken else chosen
+    return encoder.encode(rows.take(part), past[:, part])
+
+
+def _choose(design: Design, late_codes: Array, early: int, options: ModelOptions) -> _Choice:
+    """The best learning rate at a middling L1 strength, then the best strength at that rate."""
+
+    @cache
+    def trial(rate: float, l1: float) -> _Choice:
+        logits = log_odds(late_codes, design.fit(early, rate, l1), design.base)
+        slope, loss = fit_slope(logits, design.clicked[early:], design.weights[early:])
+        return _Choice(loss, rate, l1, slope)
+
+    middling = sorted(options.l1)[len(options.l1) // 2]
+    rate = min(options.learning_rates, key=lambda rate: trial(rate, middling).loss)
+    return trial(rate, min(options.l1, key=lambda l1: trial(rate, l1).loss))
+
+
+def _check(
+    rows: FeatureRows, clicked: Array, weights: Array, fitted: Array, top_only: bool
+) -> None:
+    if not len(rows) == len(clicked) == len(weights):
+        raise ValueError("rows, clicked and weights differ in length")
+    if not (np.isfinite(weights) & (weights > 0)).all():
+        raise ValueError("weights must be positive and finite")
+    if (np.diff(rows.times_us) < 0).any():
+        raise ValueError("rows must be in time order")
+    clicks = int(np.count_nonzero(clicked[fitted]))
+    if len(fitted) < _LEAST_ROWS or not 0 < clicks < len(fitted):
+        where = " at position 1" if top_only else ""
+        remedy = ', or set train.positions = "all"' if top_only else ""
+        raise ClickloomError(
+            f"Cannot fit a click model to {len(fitted)} impressions{where} with {clicks} clicks:"
+            f" it needs {_LEAST_ROWS}, some clicked and some not. Ingest more events{remedy}."
+        )
