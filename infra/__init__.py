@@ -1,0 +1,1 @@
+"""What clickloom is run and tested on."""
