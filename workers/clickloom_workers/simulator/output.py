@@ -3,6 +3,7 @@
 import gzip
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -42,7 +43,7 @@ def write_events(
     clicks = 0
     try:
         with opener(path, "wb") as file:
-            for chunk in market.chunks():
+            for chunk in _one_ahead(market.chunks()):
                 if layout == "impressions":
                     records = _impression_records(chunk, truth)
                 else:
@@ -96,6 +97,15 @@ def produce_events(
             "Check that the broker is running at the address given."
         )
     return Counts(market.impressions, clicks)
+
+
+def _one_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
+    """Simulate the next chunk on another core while this one is being written."""
+    with ThreadPoolExecutor(1) as thread:
+        coming = thread.submit(next, chunks, None)
+        while (chunk := coming.result()) is not None:
+            coming = thread.submit(next, chunks, None)
+            yield chunk
 
 
 def _check_delivery(error: KafkaError | None, message: Message) -> None:
