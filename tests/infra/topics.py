@@ -1,8 +1,8 @@
-"""Reading a topic from a test."""
+"""Reading and writing topics from a test."""
 
 import uuid
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
 
 
 def read_topic(broker, topic, isolation="read_committed"):
@@ -28,3 +28,20 @@ def read_topic(broker, topic, isolation="read_committed"):
                 assert message.error().code() == KafkaError._PARTITION_EOF, message.error()
                 unread.discard(message.partition())
     return values
+
+
+def produce_lines(broker, messages):
+    """Send (topic, value) pairs, spread over the partitions."""
+    settings = {"bootstrap.servers": broker.bootstrap_servers, "enable.idempotence": True}
+    producer = Producer(settings | {"queue.buffering.max.messages": 0})
+    for number, (topic, value) in enumerate(messages):
+        producer.produce(topic, value, str(number))
+    assert producer.flush(60) == 0
+
+
+def kafka_settings(broker, impressions_topic, clicks_topic):
+    return {
+        "kafka.bootstrap_servers": broker.bootstrap_servers,
+        "kafka.impressions_topic": impressions_topic,
+        "kafka.clicks_topic": clicks_topic,
+    }

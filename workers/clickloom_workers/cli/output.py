@@ -1,4 +1,4 @@
-"""Printing for people and for programs. Results go to standard output, all else to standard error."""
+"""Printing for people and programs. Results go to standard output, all else to standard error."""
 
 import sys
 from collections.abc import Iterable, Iterator, Sequence

@@ -1,23 +1,81 @@
 """Commands that make a project."""
 
 import shlex
+import shutil
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from clickloom_workers.cli.output import say
+from clickloom_workers.cli.output import Json, print_json, print_table, progress, say, shown
+
+
+def _command(folder: Path) -> str:
+    """How the user can run clickloom on this project, as they would type it."""
+    program = (
+        "clickloom" if shutil.which("clickloom") else Path(sys.executable).with_name("clickloom")
+    )
+    return shlex.join([str(program), "-C", str(folder)])
 
 
 def init(context: typer.Context, folder: Annotated[Path, typer.Argument()] = Path()) -> None:
     """Make a project: commented settings and an applied Feast repo."""
     from clickloom_workers.jobs.init import init_project
 
-    project = init_project(context.obj / folder)
-    say(
-        f"{project.folder} is ready. Next: clickloom -C {shlex.quote(str(project.folder))} ingest FILE"
+    init_project(folder := context.obj / folder)
+    say(f"The project is ready. Next: {_command(folder)} ingest FILE")
+
+
+def demo(
+    context: typer.Context,
+    folder: Annotated[Path, typer.Argument()] = Path("clickloom-demo"),
+    impressions: Annotated[int, typer.Option(min=20_000)] = 200_000,
+    as_json: Json = False,
+) -> None:
+    """Simulate, ingest, train and look up through Feast, with no server."""
+    with progress("1/5 Making a project and its Feast repo"):
+        from clickloom_workers.jobs.demo import claim_folder, ranked_page
+        from clickloom_workers.jobs.ingest import ingest
+        from clickloom_workers.jobs.init import init_project
+        from clickloom_workers.simulator.market import Market
+        from clickloom_workers.simulator.output import write_events
+        from clickloom_workers.training.job import train
+
+        events = claim_folder(folder := context.obj / folder)
+        project = init_project(folder)
+    with progress(f"2/5 Simulating {impressions:,} impressions"):
+        write_events(Market(impressions), events)
+    with progress("3/5 Ingesting (a first run also compiles the kernels)") as report:
+        ingest(project, [events], on_progress=report)
+    with progress("4/5 Training the click model") as report:
+        model = train(project, on_progress=report)
+    with progress("5/5 Looking up a page of ads through Feast"):
+        page = ranked_page(project)
+    if as_json:
+        print_json(page._asdict() | {"model": model})
+        return
+    say(f'\nAds for "{page.query}" and user {page.user_id}, the likeliest click first:\n')
+    header = (
+        "ad",
+        "title",
+        "P(click)",
+        "query-ad COEC",
+        "views",
+        "advertiser COEC",
+        "title cosine",
     )
-
-
-def demo() -> None:
-    pass
+    print_table((list(ad.values()) for ad in page.ads), header)
+    say(
+        f"\nModel {model.version}, on the newest impressions, which it was not fitted to: AUC "
+        f"{shown(model.auc)}, log loss {shown(model.log_loss)}, predicted over observed clicks "
+        f"{shown(model.calibration)}.\n\nTry next:"
+    )
+    keys = ["--query", page.query, "--ad-id", page.ads[0]["ad_id"], "--user-id", page.user_id]
+    for arguments in (
+        ["lookup", *keys, "--explain"],
+        ["neighbors", page.query],
+        ["export", "--predict", "-o", "features.parquet"],
+        ["status"],
+    ):
+        say(f"  {_command(folder)} {shlex.join(arguments)}")

@@ -1,0 +1,120 @@
+import itertools
+import multiprocessing
+from collections import Counter
+
+import numpy as np
+import pytest
+
+from clickloom_featurestore.cells.disk import FILTER
+from clickloom_featurestore.cells.reader import CellReader
+from clickloom_featurestore.cells.store import MIN_TABLE_BYTES, CellStore
+from clickloom_featurestore.cells.table import SHARD_BITS, toggle_lock
+from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import kernel
+
+KEYS = np.random.default_rng(0).integers(1, 2**64, 20_000, dtype=np.uint64)
+
+
+@kernel
+def add_to_both(cells, versions, rows):
+    for at in rows:
+        toggle_lock(versions, at)
+        cells[at].first += 1
+        cells[at].second += 1
+        toggle_lock(versions, at)
+
+
+def add(store, keys, slots=None):
+    rows = store.reserve(keys, np.zeros(len(keys), np.uint8) if slots is None else slots)
+    add_to_both(store.table.cells, store.table.versions, rows)
+
+
+def counts(reader, keys):
+    cells, sizes = reader.read(keys, 4)
+    found = cells.reshape(-1, 4)[np.arange(4) < sizes[:, None]]
+    assert (found["first"] == found["second"]).all()
+    return {(int(c["key"]), int(c["slot"])): int(c["first"]) for c in found if c["first"]}
+
+
+def open_store(folder):
+    store = CellStore(folder / "cells", MIN_TABLE_BYTES, shared=folder)
+    store.publish()
+    return store
+
+
+def test_counts_survive_eviction_and_restarts_for_a_reader_that_stays_open(tmp_path):
+    reader, random, expected = (
+        CellReader(tmp_path / "cells", tmp_path),
+        np.random.default_rng(1),
+        Counter(),
+    )
+    assert counts(reader, KEYS) == {}
+    for run in range(3):
+        with open_store(tmp_path) as store:
+            for _ in range(60):
+                keys = KEYS[(random.random(400) ** 3 * len(KEYS)).astype(int)]
+                slots = random.integers(4, size=400, dtype=np.uint8)
+                add(store, keys, slots)
+                expected.update(zip(keys.tolist(), slots.tolist(), strict=True))
+            assert store.evictions > 2 and store.cold_reads > 100
+            assert counts(reader, KEYS) == expected
+        assert counts(reader, KEYS) == expected
+        if run == 1:
+            (tmp_path / "cells" / FILTER).unlink()  # the next writer builds it again
+    assert not list(tmp_path.glob("*.table"))
+
+
+def write_forever(folder, started):
+    with open_store(folder) as store:
+        add(store, KEYS[:50])
+        started.set()
+        for start in itertools.cycle(range(0, len(KEYS), 500)):
+            add(store, np.concatenate((np.repeat(KEYS[:50], 40), KEYS[start : start + 500])))
+
+
+def test_reader_sees_whole_rising_counts_while_another_process_writes(tmp_path):
+    context = multiprocessing.get_context("spawn")
+    started = context.Event()
+    writer = context.Process(target=write_forever, args=(tmp_path, started))
+    writer.start()
+    try:
+        assert started.wait(120)
+        reader, changes = CellReader(tmp_path / "cells", tmp_path), 0
+        before = counts(reader, KEYS[:50])
+        while changes < 500:
+            assert writer.is_alive()
+            now = counts(reader, KEYS[:50])
+            assert all(now[key] >= count for key, count in before.items())
+            changes, before = changes + (now != before), now
+    finally:
+        writer.kill()
+        writer.join()
+    assert len(list(tmp_path.glob("*.table"))) == 1
+    with open_store(tmp_path):
+        assert len(list(tmp_path.glob("*.table"))) == 1  # the dead writer's is gone
+
+
+def test_shard_left_locked_is_read_from_disk(tmp_path):
+    with open_store(tmp_path) as store:
+        add(store, KEYS[:1])
+    with open_store(tmp_path) as store:
+        add(store, KEYS[:1])
+        store.table.versions[store.reserve(KEYS[:1], np.zeros(1, np.uint8)) >> SHARD_BITS] += 1
+        assert counts(CellReader(tmp_path / "cells", tmp_path), KEYS[:1]) == {(int(KEYS[0]), 0): 1}
+
+
+def test_failure_folds_nothing(tmp_path):
+    with pytest.raises(OSError, match="disk full"), open_store(tmp_path) as store:
+        add(store, KEYS[:10])
+        raise OSError("disk full")
+    assert counts(CellReader(tmp_path / "cells", tmp_path), KEYS[:10]) == {}
+
+
+def test_reader_that_cannot_see_a_live_table_refuses_to_serve_stale_counts(tmp_path):
+    with open_store(tmp_path), pytest.raises(ClickloomError, match="shared_folder"):
+        CellReader(tmp_path / "cells", tmp_path / "elsewhere").read(KEYS[:1], 4)
+
+
+def test_table_that_cannot_be_reserved_is_refused_at_the_start(tmp_path):
+    with pytest.raises(ClickloomError, match="Cannot reserve"):
+        CellStore(tmp_path / "cells", MIN_TABLE_BYTES, shared=tmp_path / "absent")

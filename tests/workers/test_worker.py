@@ -1,0 +1,96 @@
+import json
+import signal
+
+import pytest
+from confluent_kafka import TopicPartition
+from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
+
+from clickloom_featurestore.matrix import MatrixReader
+from tests.conftest import clickloom, wait_until
+from tests.infra.topics import kafka_settings, produce_lines
+from tests.reference import Reference
+from tests.verify import assert_counters_match, assert_log_matches
+
+
+def impressions(topic, numbers):
+    fields = {"timestamp": 1772359200, "ad_id": "a", "position": 1}
+    return [(topic, json.dumps(fields | {"impression_id": number})) for number in numbers]
+
+
+@pytest.fixture
+def admin(broker):
+    return AdminClient({"bootstrap.servers": broker.bootstrap_servers})
+
+
+@pytest.fixture
+def one_topic(broker, make_project):
+    topic = broker.create_topic(1)
+    return topic, make_project(kafka_settings(broker, topic, topic))
+
+
+def test_two_topics_of_unlike_partitions_give_the_reference(
+    broker, make_project, market_events, start
+):
+    topics = {"impression": broker.create_topic(3), "click": broker.create_topic(2)}
+    project = make_project(kafka_settings(broker, *topics.values()))
+    untyped = ((topics[e["type"]], json.dumps(e | {"type": None})) for e in market_events)
+    produce_lines(broker, untyped)
+    reference, worker = Reference(market_events, project.settings), start(project.folder, "worker")
+    clicks = sum("click_us" in row for row in reference.impressions)
+    wait_until(lambda: project.manifest().tallies.clicks == clicks)
+    wait_until(lambda: project.manifest().tallies.impressions == len(reference.impressions))
+    wait_until(lambda: MatrixReader(project.matrix).trained_until_us > reference.newest_us - 864e8)
+    worker.send_signal(signal.SIGTERM)
+    assert worker.wait(30) == 0
+    assert_log_matches(project, reference)
+    assert_counters_match(project, reference)
+
+
+def test_bad_messages_do_not_stop_their_batch(broker, one_topic):
+    topic, project = one_topic
+    bad = [(topic, value) for value in (None, b"", b'{"ad_id": "\xff"}')]
+    produce_lines(broker, impressions(topic, [1]) + bad + impressions(topic, [2]))
+    added = json.loads(clickloom(project.folder, "worker", "--until-caught-up", "--json").stdout)
+    assert (added["impressions"], added["rejected"] + added["ignored"]) == (2, 3)
+    assert f"topic {topic} partition 0 offset 3" in clickloom(project.folder, "dead-letters").stdout
+
+
+def test_partition_added_while_running_is_read(broker, admin, one_topic, start):
+    topic, project = one_topic
+    start(project.folder, "worker")
+    produce_lines(broker, impressions(topic, [0]))
+    wait_until(lambda: project.manifest().tallies.impressions == 1)
+    admin.create_partitions([NewPartitions(topic, 3)])[topic].result()
+    wait_until(lambda: len(admin.list_topics(topic).topics[topic].partitions) == 3)
+    produce_lines(broker, impressions(topic, range(1, 50)))
+    wait_until(lambda: project.manifest().tallies.impressions == 50)
+
+
+def test_deleted_offsets_stop_the_worker_until_they_are_reset(broker, admin, one_topic):
+    topic, project = one_topic
+    produce_lines(broker, impressions(topic, range(5)))
+    clickloom(project.folder, "worker", "--until-caught-up")
+    produce_lines(broker, impressions(topic, range(5, 20)))
+    for deletion in admin.delete_records([TopicPartition(topic, 0, 10)]).values():
+        deletion.result()
+    refused = clickloom(project.folder, "worker", check=False)
+    assert refused.returncode == 1 and "deleted before they were read" in refused.stderr
+    assert project.manifest().tallies.impressions == 5
+    clickloom(project.folder, "worker", "--until-caught-up", "--reset-offsets")
+    assert project.manifest().tallies.impressions == 15
+
+
+def test_recreated_topic_stops_the_worker(broker, admin, one_topic):
+    topic, project = one_topic
+    produce_lines(broker, impressions(topic, range(5)))
+    clickloom(project.folder, "worker", "--until-caught-up")
+    admin.delete_topics([topic])[topic].result()
+    wait_until(lambda: not admin.create_topics([NewTopic(topic, 1)])[topic].exception())
+    produce_lines(broker, impressions(topic, range(5, 20)))
+    refused = clickloom(project.folder, "worker", check=False)
+    assert refused.returncode == 1 and "recreated" in refused.stderr
+    assert project.manifest().tallies.impressions == 5
+
+
+def test_worker_without_a_broker_setting_says_so(make_project):
+    assert "bootstrap_servers" in clickloom(make_project().folder, "worker", check=False).stderr
