@@ -4,9 +4,11 @@ import numpy as np
 from scipy.optimize import brentq, minimize
 from scipy.special import expit
 
+from clickloom_models.click.bins import CODES
 from clickloom_models.jit import Array
 
 _SLOPE_PRIOR = 16.0  # The precision of the belief that the slope is 1.
+_CODE_PRIOR = 10.0  # And of the belief that a code needs no shift.
 _DEEPEST = 64
 _PRIOR_CLICKS = 2.0
 
@@ -38,6 +40,13 @@ def fit_shift(logits: Array, clicked: Array, weights: Array) -> float:
         return np.average(expit(logits + shift), weights=weights) - observed
 
     return float(brentq(excess, -reach, reach, xtol=1e-6))
+
+
+def fit_code_shifts(logits: Array, codes: Array, clicked: Array, weights: Array) -> Array:
+    """What to add to each code's log odds so that its clicks match: a Newton step from near by."""
+    predicted = expit(logits + fit_shift(logits, clicked, weights))
+    errors = np.bincount(codes, weights * (clicked - predicted), CODES)
+    return errors / (np.bincount(codes, weights * predicted * (1 - predicted), CODES) + _CODE_PRIOR)
 
 
 def fit_examination(top_logits: Array, positions: Array, clicked: Array, weights: Array) -> Array:

@@ -7,7 +7,12 @@ import numpy as np
 import sklearn.ensemble  # noqa: F401  Loads OpenMP, which must be there for its threads to be limited.
 from threadpoolctl import threadpool_limits
 
-from clickloom_models.click.calibration import fit_examination, fit_shift, fit_slope
+from clickloom_models.click.calibration import (
+    fit_code_shifts,
+    fit_examination,
+    fit_shift,
+    fit_slope,
+)
 from clickloom_models.click.design import Design, build_design, grow_forests, select, tally
 from clickloom_models.click.encoder import Encoder, blocks
 from clickloom_models.click.fit_encoder import fit_encoder
@@ -18,7 +23,7 @@ from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
 
 _LEAST_ROWS = 10
-_CALIBRATION_CLICKS = 2000  # The level is set on newest rows that hold at least this many.
+_CALIBRATION_CLICKS = 4000  # The level is set on newest rows that hold at least this many.
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +86,9 @@ def _fit(
     design = build_design(encoder, codes, selected, starts, clicked, weights)
     choice = _choose(design, np.ascontiguousarray(codes[:, early:]), early, options)
     table = design.fit(len(fitted), choice.rate, choice.l1) * choice.slope
+    if "position" in encoder.names:  # The penalty must not leave a position miscalibrated.
+        at = encoder.names.index("position")
+        table[at] += fit_code_shifts(log_odds(codes, table, 0.0), codes[at], clicked, weights)
     means = (tally(codes, weights) * table).sum(axis=1) / weights.sum()
 
     # 4. Set the level, and the positions' shares, on the newest rows.

@@ -89,7 +89,7 @@ class Sources:
 
 
 def fit_sources(sample: FeatureRows, options: ModelOptions) -> Sources:
-    present = np.isfinite(sample.values).any(axis=1)
+    present = [np.isfinite(values).any() for values in sample.values]
     given = tuple(
         name
         for name, seen in zip(sample.names, present, strict=True)

@@ -1,0 +1,191 @@
+import itertools
+import subprocess
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from clickloom_featurestore.registry import DataRange, LiveModel, Registry
+from clickloom_models.click.fit import fit_click_model
+from clickloom_models.click.options import ModelOptions
+from clickloom_models.errors import ClickloomError
+from clickloom_models.units import Duration
+from tests.models.click.market import market
+
+DATA = DataRange(first_us=1, last_us=2, rows=300, clicks=60)
+TRAINER = """
+import sys, pathlib
+from clickloom_featurestore.registry import Registry
+registry = Registry(pathlib.Path(sys.argv[1]))
+model, data = registry.load(1), registry.card(1).data
+while True:
+    print(registry.publish(model, data=data, metrics={}, settings={}), flush=True)
+"""
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fit_click_model(*market(300)[:2], ModelOptions(), top_only=False)
+
+
+@pytest.fixture
+def registry(tmp_path):
+    return Registry(tmp_path / "models")
+
+
+@pytest.fixture
+def publish(registry, model):
+    """Publishes models whose bias is their version."""
+    versions = itertools.count(1)
+
+    def publish(count=1):
+        for version in itertools.islice(versions, count):
+            metrics = {"auc": np.float64(0.7), "calibration": float("nan")}
+            marked, settings = replace(model, bias=float(version)), {"window": Duration("30m")}
+            assert (
+                registry.publish(marked, data=DATA, metrics=metrics, settings=settings) == version
+            )
+
+    return publish
+
+
+def reader(registry):
+    """One for which a second passes between any two looks at the clock."""
+    return LiveModel(registry.folder, itertools.count().__next__)
+
+
+def test_an_empty_registry_serves_nothing_and_says_what_to_do(registry):
+    assert (registry.live_version(), registry.versions()) == (None, [])
+    assert reader(registry).current() is None
+    for action in (registry.rollback, registry.pin, lambda: registry.card(3)):
+        with pytest.raises(ClickloomError, match="`clickloom "):
+            action()
+
+
+def test_a_published_version_is_live_and_has_its_card(registry, publish):
+    publish(2)
+    card = registry.card(2)
+    assert (registry.live_version(), registry.versions()) == (2, [1, 2])
+    assert (card.version, card.data, card.settings) == (2, DATA, {"window": "30m"})
+    assert card.metrics == {"auc": 0.7, "calibration": None}
+
+
+def test_rollback_skips_a_version_that_was_itself_rolled_back(registry, publish):
+    publish(2)
+    assert registry.rollback() == 1
+    publish()
+    assert registry.rollback() == registry.live_version() == 1
+    assert registry.rollback(2) == registry.live_version() == 2
+
+
+def test_while_pinned_new_versions_are_stored_and_pruning_spares_the_live_one(registry, publish):
+    publish(2)
+    registry.pin(1)
+    publish(3)
+    assert registry.prune(keep=2) == [2, 3]
+    assert (registry.live_version(), registry.versions()) == (1, [1, 4, 5])
+    assert not (registry.folder / "2").exists()
+    registry.prune(keep=0)
+    registry.unpin()
+    publish()
+    assert registry.live_version() == 6
+
+
+def test_a_reader_sees_a_publish_within_a_second(registry, publish):
+    now = [0]
+    live = LiveModel(registry.folder, lambda: now[0])
+    for version in (1, 2):
+        publish()
+        now[0] += 1
+        assert live.current()[0] == version
+
+
+@pytest.mark.parametrize("file", ["2/model.npz", "index.json"])
+def test_a_damaged_file_leaves_the_last_good_model_serving(registry, publish, file, caplog):
+    publish()
+    running = reader(registry)
+    running.current()
+    publish()
+    for damaged in {file, "2/model.npz"}:
+        (registry.folder / damaged).write_bytes(b"\xff damaged")
+    assert running.current()[0] == reader(registry).current()[0] == 1
+    assert f"{file} is damaged" in caplog.text
+
+
+def test_deleting_a_damaged_index_recovers_as_the_error_says(registry, publish):
+    publish(2)
+    (registry.folder / "index.json").write_text("{")
+    with pytest.raises(ClickloomError, match="Delete it"):
+        registry.live_version()
+    (registry.folder / "index.json").unlink()
+    assert registry.live_version() == 2
+    publish()
+
+
+def test_rolling_back_to_a_damaged_model_is_refused(registry, publish):
+    publish(2)
+    (registry.folder / "1/model.npz").write_bytes(b"")
+    with pytest.raises(ClickloomError, match="damaged"):
+        registry.rollback()
+    assert registry.live_version() == 2
+
+
+def test_constant_lookups_through_100_switches_never_mix_versions(registry, publish):
+    publish()
+    live, done = reader(registry), threading.Event()
+
+    def look_up():
+        seen = set()
+        while not done.wait(0.001):
+            version, model = live.current()
+            assert model.bias == version
+            seen.add(version)
+        return seen
+
+    with ThreadPoolExecutor(2) as pool:
+        readers = [pool.submit(look_up) for _ in range(2)]
+        try:
+            for _ in range(34):
+                publish(2)
+                registry.rollback()
+                registry.prune(keep=1)
+        finally:
+            done.set()
+    assert len(set.union(*(each.result() for each in readers))) > 10
+    assert live.current()[0] == registry.live_version()
+
+
+def test_two_trainers_killed_at_random_leave_every_version_whole(registry, publish):
+    publish()
+    told = []
+    for delay in (0.013, 0.047, 0.11):
+        command = [sys.executable, "-c", TRAINER, registry.folder]
+        trainers = [subprocess.Popen(command, stdout=subprocess.PIPE) for _ in range(2)]
+        try:
+            told += [int(trainer.stdout.readline()) for trainer in trainers]
+            time.sleep(delay)
+        finally:
+            for trainer in trainers:
+                trainer.kill()
+        told += [int(line) for trainer in trainers for line in trainer.communicate()[0].split()]
+    versions = registry.versions()
+    assert len(set(told)) == len(told) and set(told) <= set(versions)
+    assert versions == list(range(1, registry.live_version() + 1))
+    for version in versions:
+        assert (registry.card(version).version, registry.load(version).bias) == (version, 1)
+
+
+def test_reading_cards_imports_no_numerical_library(registry, publish):
+    publish()
+    script = """
+import sys, pathlib
+from clickloom_featurestore.registry import Registry
+registry = Registry(pathlib.Path(sys.argv[1]))
+assert registry.card(registry.live_version()).version == 1
+assert not {"numpy", "numba"} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script, registry.folder], check=True)
