@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 import polars as pl
+from msgspec.structs import replace
 
 from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.cells.store import CellStore
@@ -16,6 +17,7 @@ from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.counters import CLICK, IMPRESSION, READ, Counters, Steps
 from clickloom_featurestore.features import TEXT_FEATURES, Features
 from clickloom_featurestore.keys import hash_fields
+from clickloom_featurestore.log.manifest import Table
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
@@ -69,6 +71,17 @@ class Replay:
 class History:
     def __init__(self, project: Project, log: Log) -> None:
         self.project, self.log = project, log
+
+    def slices(self, rows: int, start_us: int, stop_us: int) -> list[tuple[int, int]]:
+        """Spans that cover these times, each with about this many impressions."""
+        table = self.log.manifest.table(IMPRESSIONS)
+        near = tuple(s for s in table.segments if s.max_us >= start_us and s.min_us < stop_us)
+        manifest = replace(self.log.manifest, tables={IMPRESSIONS: Table(table.stop, near)})
+        return [
+            (max(first_us, start_us), min(last_us, stop_us))
+            for first_us, last_us in Log(self.log.folder, manifest).time_slices(rows)
+            if last_us > start_us and first_us < stop_us
+        ]
 
     def spans(self, fields: tuple[str, ...]) -> Iterator[Span]:
         for start_us, stop_us in self.log.time_slices(_SLICE_ROWS):

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.cli import events, features, start, status
+from clickloom_workers.cli import events, features, start, status, train
 from clickloom_workers.cli.output import note
 
 app = typer.Typer(
@@ -37,6 +37,7 @@ for command in (
     events.ingest,
     events.worker,
     events.dead_letters,
+    train.train,
     features.export,
     features.lookup,
     features.neighbors,

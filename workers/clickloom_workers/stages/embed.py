@@ -11,6 +11,7 @@ from clickloom_featurestore.matrix import MatrixWriter
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.text.tokens import AdTexts
+from clickloom_workers.stages.stretches import LabelWatch, is_labelled
 
 _COLUMNS = ("seq", "time_us", "id", "position", "query", "title", "description")
 _TRAIN_ROWS = 1 << 17
@@ -24,6 +25,7 @@ class Embed:
         self._matrix = resources.enter_context(
             closing(MatrixWriter(project.matrix, project.settings.embedding))
         )
+        self._watch = LabelWatch(project)
         # Training rereads the log, so on a live stream it goes in steps, not at every commit.
         self._step_us = min(self._window_us // 4, 10_000_000)
         self._next_us = 0  # the time of the first row that is known to be still open
@@ -41,6 +43,7 @@ class Embed:
         closed_us = watermark_us - self._window_us
         if closed_us > self._next_us + self._step_us:
             with open_log(self._log) as log:
+                self._watch.update(log, closed_us)
                 while self._learn_some(log, closed_us):
                     pass
         rows = self._matrix.cursor - self._snapshot_cursor
@@ -59,6 +62,7 @@ class Embed:
         if len(still_open):
             stop, self._next_us = rows.select("seq", "time_us").row(int(still_open[0]))
             rows = rows.head(int(still_open[0]))
+        rows = rows.filter(is_labelled(self._watch.labels.unlabelled, rows["time_us"].to_numpy()))
         if len(rows):
             rows = log.with_labels(rows)
             self._matrix.train(

@@ -1,0 +1,49 @@
+"""Which of the log's labels can be trusted. Reading this loads no numerical library."""
+
+from contextlib import suppress
+
+import msgspec
+
+from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.project import Project
+
+FORMAT = 1
+_FILE = "labels.json"
+
+
+class Stretch(msgspec.Struct, frozen=True):
+    """A time in which far fewer clicks came than expected, so that no row's label is known."""
+
+    start_us: int
+    stop_us: int
+    impressions: int
+    clicks: int
+    expected_clicks: float  # 0 if there has never been a click to expect from
+
+
+class Labels(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    closed_us: int = 0  # impressions before this have had their whole window
+    unlabelled: tuple[Stretch, ...] = ()
+
+    @property
+    def outage(self) -> Stretch | None:
+        """The stretch that is still going on."""
+        return next((each for each in self.unlabelled if each.stop_us >= self.closed_us), None)
+
+
+def read_labels(project: Project) -> Labels:
+    """As the writer last saw them. Read this before opening the log, which is then no older.
+
+    Without a readable file no window counts as closed, until the next writer derives it again.
+    """
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        labels = msgspec.json.decode((project.state / _FILE).read_bytes(), type=Labels)
+        if labels.format == FORMAT:
+            return labels
+    return Labels()
+
+
+def write_labels(project: Project, labels: Labels) -> None:
+    with replacing(project.state / _FILE) as draft:
+        draft.write_bytes(msgspec.json.encode(labels))

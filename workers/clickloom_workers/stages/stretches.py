@@ -1,0 +1,131 @@
+"""Finding unlabelled stretches: a dead click stream must not pass for ads that nobody likes.
+
+Each minute's clicks are set against the rate of the labelled minutes before it, by a Poisson CUSUM
+(Page, 1954). Evidence adds up over minutes, so one rule serves a busy stream and a quiet one.
+"""
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.labels import Labels, Stretch, read_labels, write_labels
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
+from clickloom_featurestore.project import Project
+from clickloom_models.jit import Array, kernel
+
+MINUTE_US = 60_000_000
+_DEAD_SHARE = 0.05  # the rival to the usual rate; evidence for it grows below 32% of the usual
+_EVIDENCE = 16.0  # a log likelihood ratio: about 17 expected clicks, and none came
+_HALF_LIFE_MINUTES = 3 * 1440
+_LEAST_CLICKS = 30.0  # to know a rate
+_CLICKLESS_IMPRESSIONS = 2000  # this many with no click yet is a click stream that never began
+
+
+@kernel
+def _mark(minutes: Array, shown: Array, clicks: Array, patience: int, missed: Array) -> None:
+    """Set `missed` to the expected clicks of each unlabelled minute."""
+    usual_shown = usual_clicks = evidence = peak = rate = since_clicks = 0.0
+    start = worst = 0  # where the present doubt began, and where it was greatest
+    for now in range(len(minutes)):
+        expected = rate * shown[now]
+        evidence += (1 - _DEAD_SHARE) * expected + clicks[now] * np.log(_DEAD_SHARE)
+        since_clicks += clicks[now]
+        if evidence > peak:
+            peak, worst = evidence, now
+        is_alarmed = peak >= _EVIDENCE
+        is_over = evidence <= max(peak - _EVIDENCE, 0.0)
+        has_lasted = is_alarmed and 0 < patience <= minutes[now] - minutes[start]
+        is_normal = has_lasted and not is_over and since_clicks >= _LEAST_CLICKS
+        if is_alarmed and (is_over or is_normal or now == len(minutes) - 1):
+            stop = worst + 1 if is_over else now + 1
+            for at in range(start, stop):
+                missed[at] = rate * shown[at]
+            if is_normal:
+                usual_shown = usual_clicks = rate = 0.0
+            else:
+                start = stop
+        if is_over or is_normal:
+            for at in range(start, now + 1):
+                # A burst of clicks must not make the usual rate look like a collapse.
+                most = 3 * rate * shown[at] + 5 if usual_clicks >= _LEAST_CLICKS else np.inf
+                decay = np.exp2((minutes[max(at - 1, 0)] - minutes[at]) / _HALF_LIFE_MINUTES)
+                decay = decay if usual_clicks >= 4 * _LEAST_CLICKS else 1.0
+                usual_shown = usual_shown * decay + shown[at]
+                usual_clicks = usual_clicks * decay + min(clicks[at], most)
+            rate = max(usual_clicks - 2 * np.sqrt(usual_clicks), 0.0) / max(usual_shown, 1.0)
+            start, evidence, peak, since_clicks = now + 1, 0.0, 0.0, 0.0
+
+
+def find_stretches(
+    minutes: Array, shown: Array, clicks: Array, closed_us: int, patience_us: int
+) -> tuple[Stretch, ...]:
+    """From the impressions and clicks of each minute that has impressions, in order."""
+    shown, clicks = shown.astype(np.float64), clicks.astype(np.float64)
+    missed = np.full(len(minutes), np.nan)
+    if clicks.any():
+        first = int(np.argmax(clicks > 0))
+        patience = -(-patience_us // MINUTE_US)
+        _mark(minutes[first:].copy(), shown[first:], clicks[first:], patience, missed[first:])
+        before = shown[:first] * clicks.sum() / shown[first:].sum()
+        if before.sum() >= 2 * _EVIDENCE:
+            missed[:first] = before
+    elif shown.sum() >= _CLICKLESS_IMPRESSIONS:
+        missed[:] = 0
+    edges = np.flatnonzero(np.diff(~np.isnan(missed), prepend=False, append=False))
+    # Clicks stop and resume in the middle of a minute, so each neighbour is left out too.
+    return tuple(
+        Stretch(
+            int(minutes[start] - 1) * MINUTE_US,
+            closed_us if stop == len(minutes) else int(minutes[stop - 1] + 2) * MINUTE_US,
+            int(shown[start:stop].sum()),
+            int(clicks[start:stop].sum()),
+            round(float(missed[start:stop].sum()), 1),
+        )
+        for start, stop in edges.reshape(-1, 2)
+    )
+
+
+def is_labelled(stretches: tuple[Stretch, ...], times_us: Array) -> Array:
+    begun = np.searchsorted([each.start_us for each in stretches], times_us, side="right")
+    ended = np.searchsorted(sorted(each.stop_us for each in stretches), times_us, side="right")
+    return begun == ended
+
+
+class LabelWatch:
+    """Keeps a project's `Labels` up to date. The caller holds the writer lock."""
+
+    def __init__(self, project: Project) -> None:
+        self._project, self.labels = project, read_labels(project)
+        self._counted = {IMPRESSIONS: 0, CLICKS: 0}
+        self._minutes = pl.DataFrame(
+            schema=dict.fromkeys(("minute", IMPRESSIONS, CLICKS), pl.Int64)
+        )
+
+    def update(self, log: Log, closed_us: int) -> None:
+        """Every stretch is judged afresh, so one whose clicks have turned up is gone."""
+        stops = {table: log.manifest.table(table).stop for table in self._counted}
+        segments = log.manifest.table(IMPRESSIONS).segments
+        end_us = max((segment.max_us + 1 for segment in segments), default=0)
+        closed_us = min(closed_us, end_us)
+        if stops == self._counted and closed_us == self.labels.closed_us:
+            return
+        self._count(log, stops)
+        closed = self._minutes
+        if closed_us < end_us:
+            closed = closed.filter(pl.col("minute") < closed_us // MINUTE_US)
+        minutes, shown, clicks = (column.to_numpy() for column in closed)
+        patience_us = self._project.settings.train.new_normal_after.us
+        stretches = find_stretches(minutes, shown, clicks, closed_us, patience_us)
+        self.labels = Labels(closed_us=closed_us, unlabelled=stretches)
+        write_labels(self._project, self.labels)
+
+    def _count(self, log: Log, stops: dict[str, int]) -> None:
+        added = [
+            log.numbered(table, first, stops[table])
+            .group_by(minute=pl.col("time_us") // MINUTE_US)
+            .agg(pl.len().cast(pl.Int64).alias(table))
+            for table, first in self._counted.items()
+        ]
+        both = pl.concat([self._minutes.lazy(), *added], how="diagonal")
+        self._minutes = both.group_by("minute").sum().sort("minute").collect(engine="streaming")
+        self._counted = stops

@@ -1,0 +1,1 @@
+"""Retraining: from the log to a published model, once or on a schedule."""

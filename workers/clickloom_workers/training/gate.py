@@ -1,0 +1,45 @@
+"""The gate: what a candidate must show on the newest rows before it is published."""
+
+import numpy as np
+
+from clickloom_models import metrics
+from clickloom_models.jit import Array
+from clickloom_workers.training.sample import Sample
+
+LEAST_CLICKS = 30
+# The published model is the very one that was judged, so it has not learned from these rows.
+# The upper limit keeps it fresh on a busy stream.
+_HELD_SHARE, _MOST_CLICKS = 0.15, 3000
+_ROUNDING = 1e-9
+
+
+def held_out_from(sample: Sample) -> int:
+    """The time at which the held-out rows begin. The ads of one page stay on one side."""
+    times_us = sample.rows.times_us[sample.clicked]
+    clicks = int(np.clip(len(times_us) * _HELD_SHARE, LEAST_CLICKS, _MOST_CLICKS))
+    return int(times_us[-clicks])
+
+
+def fault(held: Sample, predicted: Array, tolerance: float) -> str | None:
+    """Why these predictions are not fit to serve, if they are not."""
+    if not ((predicted > 0) & (predicted < 1)).all():
+        return "Some of the candidate's predictions are not probabilities."
+    entropy = metrics.normalized_entropy(held.clicked, predicted, held.weights)
+    if not entropy < 1:
+        return f"The candidate does not beat a constant rate (normalized entropy {entropy:.3f})."
+    top = held.rows.positions == 1
+    for where, rows in (("in all", top | ~top), ("at position 1", top), ("lower down", ~top)):
+        weights, clicked = held.weights[rows], held.clicked[rows]
+        expected, observed = weights @ predicted[rows], weights @ clicked
+        chance = 2 * np.sqrt(weights**2 @ (clicked - predicted[rows]) ** 2)
+        if abs(expected - observed) > tolerance * observed + max(chance, 3):
+            return (
+                f"The candidate is not calibrated: it predicts {expected:,.0f} clicks {where}, "
+                f"and {observed:,.0f} came."
+            )
+    return None
+
+
+def is_no_worse(held: Sample, predicted: Array, live: Array) -> bool:
+    gap = metrics.log_loss_difference(held.clicked, predicted, live, held.weights)
+    return not gap.estimate > _ROUNDING

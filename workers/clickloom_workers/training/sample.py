@@ -1,0 +1,158 @@
+"""Labelled rows from history, as many as fit in memory, with weights for those left out.
+
+Whether a row is drawn depends on its id alone, given its stratum's rate. So a sample at a lower
+rate is part of one at a higher rate, and the same log always gives the same sample.
+"""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.counter_layout import CounterLayout
+from clickloom_featurestore.features import TEXT_FEATURES
+from clickloom_featurestore.history import History, Replayed
+from clickloom_featurestore.labels import Labels, Stretch
+from clickloom_featurestore.log.tables import IMPRESSIONS
+from clickloom_featurestore.settings import Settings
+from clickloom_models.feature_rows import FeatureRows
+from clickloom_models.jit import Array
+from clickloom_workers.stages.stretches import is_labelled
+
+Progress = Callable[[int, int], None]
+_STRATA = 4
+_COPIES = 3  # of a row at the peak: the sample, the part being fitted, and the fit's own arrays
+_COUNT_ROWS = 1 << 20
+
+
+@dataclass(frozen=True, slots=True)
+class Sample:
+    """In time order."""
+
+    rows: FeatureRows
+    ids: Array  # uint64, as in the log
+    clicked: Array  # bool
+    weights: Array  # float64: the impressions that a row stands for
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    def take(self, rows: Array | slice) -> "Sample":
+        return Sample(self.rows.take(rows), self.ids[rows], self.clicked[rows], self.weights[rows])
+
+    def since(self, time_us: int) -> "Sample":
+        return self.take(slice(int(np.searchsorted(self.rows.times_us, time_us)), None))
+
+    @classmethod
+    def of(cls, replayed: Replayed) -> Self:
+        rows = replayed.impressions
+        clicked = rows["click_us"].is_not_null().to_numpy()
+        return cls(
+            replayed.features.for_model(), rows["id"].to_numpy(), clicked, np.ones(len(rows))
+        )
+
+    @classmethod
+    def joined(cls, settings: Settings, parts: Iterable["Sample"]) -> Self:
+        layout = CounterLayout.of(settings)
+        names = layout.names + TEXT_FEATURES
+        nothing = (
+            np.empty((len(names), 0), np.float32),
+            np.empty((len(layout.fields), 0), np.uint64),
+            *(np.empty(0, kind) for kind in (np.int64, np.int32, np.uint64, bool, np.float64)),
+        )
+        columns = zip(nothing, *(part.arrays() for part in parts), strict=True)
+        return cls.of_arrays(settings, [np.concatenate(column, axis=-1) for column in columns])
+
+    def arrays(self) -> tuple[Array, ...]:
+        rows = self.rows
+        features = rows.values, rows.hashes, rows.times_us, rows.positions
+        return *features, self.ids, self.clicked, self.weights
+
+    @classmethod
+    def of_arrays(cls, settings: Settings, arrays: list[Array]) -> Self:
+        layout = CounterLayout.of(settings)
+        values, hashes, times_us, positions, *rest = arrays
+        names = layout.names + TEXT_FEATURES
+        return cls(FeatureRows(names, values, layout.fields, hashes, times_us, positions), *rest)
+
+
+def _strata(positions: Array, clicked: Array) -> Array:
+    return 2 * (positions == 1) + clicked
+
+
+def _strata_of(impressions: pl.DataFrame) -> Array:
+    clicked = impressions["click_us"].is_not_null().to_numpy()
+    return _strata(impressions["position"].to_numpy(), clicked)
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    """Which rows to draw."""
+
+    start_us: int
+    stop_us: int
+    unlabelled: tuple[Stretch, ...]
+    rates: tuple[float, ...]  # by stratum: lower positions unclicked and clicked, then the top's
+
+    def choose(self, impressions: pl.DataFrame) -> Array:
+        times_us, ids = impressions["time_us"].to_numpy(), impressions["id"].to_numpy()
+        return self._wanted(times_us, ids, _strata_of(impressions))
+
+    def thin(self, sample: Sample) -> Sample:
+        """This plan's rows and weights, out of a sample that holds them all."""
+        strata = _strata(sample.rows.positions, sample.clicked)
+        wanted = self._wanted(sample.rows.times_us, sample.ids, strata)
+        weighted = Sample(sample.rows, sample.ids, sample.clicked, 1 / np.take(self.rates, strata))
+        return weighted if wanted.all() else weighted.take(np.flatnonzero(wanted))
+
+    def _wanted(self, times_us: Array, ids: Array, strata: Array) -> Array:
+        luck = (ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(11)) / 2**53
+        within = (times_us >= self.start_us) & (times_us < self.stop_us)
+        drawn = luck < np.take(self.rates, strata)
+        return within & drawn & is_labelled(self.unlabelled, times_us)
+
+
+def most_rows(settings: Settings) -> int:
+    row_bytes = sum(
+        array.itemsize * int(np.prod(array.shape[:-1]))
+        for array in Sample.joined(settings, ()).arrays()
+    )
+    return settings.train.memory.bytes // (_COPIES * row_bytes)
+
+
+def plan_sample(history: History, labels: Labels, window_us: int) -> Plan:
+    """The labelled rows of the newest `window_us`, or with 0 of all time, within `train.memory`."""
+    start_us = labels.closed_us - window_us if window_us else 0
+    counts = np.zeros(_STRATA)
+    for first_us, stop_us in history.slices(_COUNT_ROWS, start_us, labels.closed_us):
+        shown = history.log.between(IMPRESSIONS, first_us, stop_us)
+        rows = history.log.with_labels(shown.select("time_us", "id", "position").collect())
+        labelled = is_labelled(labels.unlabelled, rows["time_us"].to_numpy())
+        counts += np.bincount(_strata_of(rows)[labelled], minlength=_STRATA)
+    # Equal room for each stratum, and what a small one leaves goes to the larger. So clicks are
+    # sampled last.
+    room, rates = float(most_rows(history.project.settings)), np.ones(_STRATA)
+    for done, stratum in enumerate(np.argsort(counts)):
+        rates[stratum] = min(room / (_STRATA - done) / max(counts[stratum], 1), 1)
+        room -= rates[stratum] * counts[stratum]
+    return Plan(start_us, labels.closed_us, labels.unlabelled, tuple(rates.tolist()))
+
+
+def reporting(replayed: Iterable[Replayed], plan: Plan, on_progress: Progress) -> Iterator[Sample]:
+    """Progress is in event time."""
+    first_us = None
+    for part in replayed:
+        times_us = part.features.times_us
+        first_us = int(times_us[0]) if first_us is None else first_us
+        on_progress(int(times_us[-1]) - first_us, plan.stop_us - first_us)
+        yield Sample.of(part)
+
+
+def draw_sample(
+    history: History, plan: Plan, on_progress: Progress = lambda done, total: None
+) -> Sample:
+    """By a replay of the whole log."""
+    parts = reporting(history.logged(plan.choose), plan, on_progress)
+    return Sample.joined(history.project.settings, map(plan.thin, parts))
