@@ -1,0 +1,1 @@
+"""Bytes to events: files, messages, and the layouts that they come in."""

@@ -1,0 +1,161 @@
+"""Any file as lines of UTF-8: JSON Lines, or a delimited table.
+
+Files are recognised, and seen to have grown, by these lines and not by how they were packed.
+"""
+
+import codecs
+import io
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+from isal import igzip, isal_zlib
+
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.reading.inputs import Input
+from clickloom_workers.reading.limits import MAX_RECORD_BYTES
+from clickloom_workers.reading.outline import break_into_lines
+
+CHUNK_BYTES = 8 << 20
+_BLOCK_BYTES = 1 << 20
+_IN_MEMORY_BYTES = 16 << 20
+
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8",
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\xd0\xcf\x11\xe0", b"Obj\x01", b"ARROW1")
+_DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, igzip.BadGzipFile, pa.ArrowException)
+_JSON_ARRAY = re.compile(rb"\s*\[\s*(?:[{\]]|null)")
+_INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
+_JSON_LINE = re.compile(rb'(?:\A|\n)[ \t]*\{[ \t]*["}]')
+
+
+@dataclass(frozen=True, slots=True)
+class Content:
+    """The first `size` bytes of `file`, which may be growing."""
+
+    name: str
+    file: IO[bytes]
+    size: int
+    is_json: bool
+    # What a line is called in messages.
+    unit: str
+
+    def read(self, start: int, size: int) -> bytes:
+        self.file.seek(start)
+        return self.file.read(min(size, self.size - start))
+
+    def chunks(self) -> Iterator[tuple[bytes, int]]:
+        """Whole lines, and the bytes read so far. A line past the limit is cut just after it."""
+        at = 0
+        while data := self.read(at, CHUNK_BYTES):
+            if whole := data.rfind(b"\n") + 1:
+                at += whole
+                yield data[:whole], at
+                continue
+            line = data[: MAX_RECORD_BYTES + 2]
+            while data and b"\n" not in data:
+                at += len(data)
+                data = self.read(at, CHUNK_BYTES)
+            at += data.find(b"\n") + 1
+            yield line + b"\n", at
+
+
+@contextmanager
+def open_content(source: Input, encoding: str, scratch: Path) -> Iterator[Content]:
+    with ExitStack() as stack:
+        try:
+            content = _unpack(source, encoding, scratch, stack)
+        except UnicodeError as error:
+            advice = "Set input.encoding to the file's encoding."
+            raise ClickloomError(f"{source.name}: {error}. {advice}") from None
+        except _DAMAGE as error:
+            advice = "Copy it again, or wait until it is written."
+            raise ClickloomError(
+                f"{source.name} is damaged or cut short: {error}. {advice}"
+            ) from None
+        except OSError as error:
+            advice = "Check that it is whole and readable, and that the disk has room."
+            raise ClickloomError(f"{source.name}: {error.strerror or error}. {advice}") from None
+        yield content
+
+
+def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Content:
+    def stored(blocks: Iterator[bytes]) -> IO[bytes]:
+        copy = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(scratch))  # noqa: SIM115
+        stack.enter_context(copy)
+        for block in blocks:
+            copy.write(block)
+        copy.seek(0)
+        return copy
+
+    file = stack.enter_context(source.open())
+    if not source.is_local_file:
+        file = stored(_blocks(file))
+    if _head(file).startswith(b"\x1f\x8b"):
+        file = stored(_blocks(igzip.IGzipFile(fileobj=file, mode="rb")))
+    elif _head(file).startswith(b"\x28\xb5\x2f\xfd"):
+        file = stored(_blocks(pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd")))
+
+    head, unit = _head(file), "line"
+    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+    if head.startswith(_ARCHIVES):
+        raise ClickloomError(
+            f"{source.name} is an archive, a workbook or another format that is not read. "
+            "Unpack it, or save it as CSV, JSON Lines or Parquet."
+        )
+    if head.startswith(b"PAR1"):
+        file, unit = stored(_parquet_lines(file)), "row"
+    elif codecs.lookup(encoding).name != "utf-8":
+        file = stored(text.encode() for text in codecs.iterdecode(_blocks(file), encoding))
+
+    head = _head(file).removeprefix(codecs.BOM_UTF8)
+    if (is_array := _JSON_ARRAY.match(head)) or _INDENTED_OBJECT.match(head):
+        file, unit = stored(_json_lines(file, record_depth=int(bool(is_array)))), "record"
+    elif b"\r" in head.rstrip() and b"\n" not in head:
+        file = stored(block.replace(b"\r", b"\n") for block in _blocks(file))
+    is_json = unit != "line" or head.lstrip().startswith(b"{") or _is_mostly_json(head)
+    return Content(source.name, file, file.seek(0, io.SEEK_END), is_json, unit)
+
+
+def _is_mostly_json(head: bytes) -> bool:
+    return 2 * len(_JSON_LINE.findall(head)) >= max(1, sum(map(bool, head.splitlines())))
+
+
+def _head(file: IO[bytes]) -> bytes:
+    head = file.read(1 << 16)
+    file.seek(0)
+    return head
+
+
+def _blocks(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
+    return iter(partial(file.read, _BLOCK_BYTES), b"")
+
+
+def _json_lines(file: IO[bytes], record_depth: int) -> Iterator[bytes]:
+    state, out = np.zeros(4, np.int64), np.empty(2 * _BLOCK_BYTES, np.uint8)
+    blocks = _blocks(file)
+    for block in chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks):
+        size = break_into_lines(np.frombuffer(block, np.uint8), record_depth, state, out)
+        yield out[:size].tobytes()
+
+
+def _parquet_lines(file: IO[bytes]) -> Iterator[bytes]:
+    from pyarrow import parquet
+
+    for batch in parquet.ParquetFile(file, buffer_size=_BLOCK_BYTES).iter_batches(4096):
+        lines = io.BytesIO()
+        pl.DataFrame(batch).write_ndjson(lines)
+        yield lines.getvalue()

@@ -1,0 +1,323 @@
+"""Records to events: what each one is, whether it is complete, and its identity."""
+
+import re
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.families import AD_FIELDS
+from clickloom_featurestore.settings import Settings
+from clickloom_models.hashing import combine_each
+from clickloom_models.jit import Array
+from clickloom_workers.events import REJECT_SCHEMA, Kind, event_schema
+from clickloom_workers.reading.faults import Fault, Faults, quoted
+from clickloom_workers.reading.layouts import Layout, fold
+from clickloom_workers.reading.limits import MAX_ADS, MAX_POSITION, MAX_TEXT_BYTES
+from clickloom_workers.reading.records import Columns, Records
+from clickloom_workers.reading.texts import coded, given, hashes, tidy
+from clickloom_workers.reading.times import AMBIGUOUS, UNREADABLE, TimeReader
+
+AMBIGUOUS_DATE = "ambiguous date"
+POSITION_ZERO = "position 0"
+
+_REQUEST, _UNTYPED, _IGNORED = 3, 4, 5
+_CODES = {"ad": Kind.AD, "impression": Kind.IMPRESSION, "click": Kind.CLICK, "request": _REQUEST}
+_MISSING, _BAD = -1, -2
+_YEAR_1971_US = 365 * 86_400_000_000
+_MAX_AHEAD_US = 3_600_000_000
+_WHOLE = re.compile(r"\+?(\d{1,9})(?:[.,]0*)?", re.ASCII)
+_FLAGS = {
+    **dict.fromkeys(("true", "t", "yes", "y"), 1),
+    **dict.fromkeys(("false", "f", "no", "n"), 0),
+}
+_CLICK_FIELDS = ("impression_id", "request_id", "ad_id")
+_NOT_INHERITED = ("impression_id", "ad_id", "position", "clicked")
+
+
+@dataclass(frozen=True, slots=True)
+class Decoded:
+    """`events` has two more columns: `record`, its number, and `ordinal`, its place in a request.
+
+    A record with any fault gives no events.
+    """
+
+    events: pl.DataFrame
+    faults: Faults
+    ignored: Array
+
+
+class _Rows:
+    """Columns with a row for each event to be, and the faults found in their records."""
+
+    def __init__(self, columns: Columns, numbers: Array, faults: Faults) -> None:
+        self.columns, self.numbers, self.faults = columns, numbers, faults
+        self.size = len(numbers)
+        self.ordinals = np.zeros(self.size, np.int64)
+
+    def has(self, *names: str) -> Array:
+        """The rows that have any of these fields."""
+        found = np.zeros(self.size, np.bool_)
+        for name in names:
+            if name in self.columns:
+                found |= given(self.columns[name], self.size)
+        return found
+
+    def reject(self, rows: Array, cause: str, detail: str, field: str | None = None) -> None:
+        """With `field`, the message starts with that field's value."""
+        for row in np.flatnonzero(rows).tolist() if rows.any() else ():
+            where = f"in ad {self.ordinals[row]}, " if self.ordinals[row] else ""
+            value = f"{field} is {quoted(self.columns[field][row])}, " if field else ""
+            self.faults.setdefault(int(self.numbers[row]), Fault(cause, where + value + detail))
+
+
+class Decoder:
+    """Each record is judged by its own fields alone, so that batching changes nothing."""
+
+    def __init__(self, settings: Settings, layout: Layout, date_order: str | None = None) -> None:
+        self._layout = layout
+        self._attributes = settings.attributes
+        self._schema = event_schema(settings.attributes)
+        self._no_text = pl.Series(dtype=pl.String)
+        self._click_delay_us = min(settings.input.click_delay.us, settings.join.window.us)
+        self.times = TimeReader(settings.input.time_zone, date_order or settings.input.date_order)
+
+    def decode(
+        self,
+        records: Records,
+        identify: Callable[[Array], Iterable[str]],
+        default_kind: Kind | None,
+        *,
+        labelled: bool = False,
+    ) -> Decoded:
+        """`identify` names the labelled records that have no id, given their numbers.
+
+        In a `labelled` table, an empty `clicked` means no.
+        """
+        rows = _Rows(dict(records.columns), records.numbers, dict(records.faults))
+        kinds = coded(rows.columns.pop("type", None), rows.size, self._type_code, _UNTYPED)
+        self._tidy(rows.columns, rows.numbers, kinds != _IGNORED, rows.faults)
+        counts = np.full(rows.size, -1) if records.ad_counts is None else records.ad_counts
+        kinds[(counts >= 0) & ((kinds == _UNTYPED) | (kinds == Kind.IMPRESSION))] = _REQUEST
+        if (untyped := kinds == _UNTYPED).any():
+            kinds = np.where(untyped, self._infer(rows, default_kind), kinds)
+        kinds[(kinds == _REQUEST) & (counts == 0)] = _IGNORED
+        ignored = rows.numbers[kinds == _IGNORED]
+        for number in ignored.tolist() if rows.faults else ():
+            rows.faults.pop(number, None)
+        if (kinds == _REQUEST).any():
+            rows, kinds = self._spread_requests(rows, kinds, counts, dict(records.ads))
+
+        times = self._times(rows, kinds)
+        positions = self._positions(rows, kinds)
+        labels = self._labels(rows, kinds, labelled)
+        self._identify(rows, kinds, labels, identify)
+        events = self._events(rows, kinds, times, positions, labels)
+        return Decoded(events, rows.faults, ignored)
+
+    def _type_code(self, text: str) -> int:
+        name = fold(text)
+        return _CODES.get(self._layout.types.get(name, ""), _IGNORED) if name else _UNTYPED
+
+    def _tidy(self, columns: Columns, numbers: Array, wanted: Array, faults: Faults) -> None:
+        for name, column in columns.items():
+            columns[name], too_long = tidy(column, may_be_list=name in self._attributes)
+            for row in too_long:
+                detail = f"{name} is longer than the limit of {MAX_TEXT_BYTES >> 10} KiB. Cut it."
+                if wanted[row]:
+                    faults.setdefault(int(numbers[row]), Fault("text too long", detail))
+
+    def _infer(self, rows: _Rows, default_kind: Kind | None) -> Array | int:
+        if self._layout.needs_type:
+            return _IGNORED
+        if default_kind is not None:
+            return np.where(rows.has("clicked"), Kind.IMPRESSION, default_kind)
+        # An impression that has lost its position must be rejected, not taken for a click.
+        shown = rows.has("position", "clicked", "query")
+        described, identified = rows.has(*AD_FIELDS), rows.has("impression_id", "request_id")
+        kinds = np.full(rows.size, Kind.IMPRESSION)
+        kinds[~shown & ~described & identified] = Kind.CLICK
+        kinds[~shown & described & ~identified & ~rows.has("user_id")] = Kind.AD
+        return kinds
+
+    def _spread_requests(
+        self, rows: _Rows, kinds: Array, counts: Array, ads: Columns
+    ) -> tuple[_Rows, Array]:
+        """Give each ad of a request a row, which has the request's fields where it has none."""
+        requests = kinds == _REQUEST
+        rows.reject(requests & (counts < 0), "no ads", _lacks("ads", "list of ads"))
+        too_many = f"the request has more than the limit of {MAX_ADS} ads. Split it."
+        rows.reject(requests & (counts > MAX_ADS), "too many ads", too_many)
+        counts = np.maximum(counts, 0)
+        owners = np.repeat(np.arange(rows.size), counts)
+        self._tidy(ads, rows.numbers[owners], requests[owners], rows.faults)
+
+        repeats = np.where(requests, np.where(counts > MAX_ADS, 0, counts), 1)
+        source = np.repeat(np.arange(rows.size), repeats)
+        within = np.arange(len(source)) - (np.cumsum(repeats) - repeats)[source]
+        is_ad = pl.Series(requests[source])
+        ad_rows = pl.Series((np.cumsum(counts) - counts)[source] + within).set(~is_ad, None)
+        own = pl.DataFrame(ads).select(pl.all().gather(ad_rows)).to_dict() if ads else {}
+        columns = pl.DataFrame(rows.columns)[source].to_dict() if rows.columns else {}
+        for name in _NOT_INHERITED:
+            if name in columns:
+                columns[name] = columns[name].set(is_ad, None)
+        for name, column in own.items():
+            inherited = columns.get(name)
+            columns[name] = column if inherited is None else column.fill_null(inherited)
+        spread = _Rows(columns, rows.numbers[source], rows.faults)
+        spread.ordinals = np.where(requests[source], within + 1, 0)
+        return spread, np.where(requests, Kind.IMPRESSION, kinds)[source]
+
+    def _times(self, rows: _Rows, kinds: Array) -> Array:
+        dated = rows.has("timestamp")
+        timed = (kinds == Kind.IMPRESSION) | (kinds == Kind.CLICK)
+        rows.reject(timed & ~dated, "no timestamp", _lacks("timestamp"))
+        if "timestamp" not in rows.columns:
+            return np.zeros(rows.size, np.int64)
+        times = self.times.read(rows.columns["timestamp"])
+        latest_us = time.time_ns() // 1000 + _MAX_AHEAD_US
+        dated &= kinds != _IGNORED
+        if (dated & ((times < _YEAR_1971_US) | (times > latest_us))).any():
+            clock = "Check the clock that stamped it"
+            for wrong, cause, detail in (
+                (
+                    times == UNREADABLE,
+                    "bad timestamp",
+                    _expected("ISO 8601 or Unix time", "timestamp"),
+                ),
+                (
+                    times == AMBIGUOUS,
+                    AMBIGUOUS_DATE,
+                    'which has its day or its month first. Set input.date_order to "dmy" or "mdy".',
+                ),
+                (times < _YEAR_1971_US, "timestamp before 1971", f"which is before 1971. {clock}."),
+                (
+                    times > latest_us,
+                    "timestamp in the future",
+                    f"over an hour from now. {clock}, and input.time_zone.",
+                ),
+            ):
+                rows.reject(dated & wrong, cause, detail, "timestamp")
+        return np.where(dated, times, 0)
+
+    def _positions(self, rows: _Rows, kinds: Array) -> Array:
+        shown, first = kinds == Kind.IMPRESSION, self._layout.first_position
+        written = coded(rows.columns.get("position"), rows.size, _position, _MISSING)
+        missing = written == _MISSING
+        rows.reject(shown & missing & (rows.ordinals == 0), "no position", _lacks("position"))
+        expected = _expected(f"a whole number from {first} to {MAX_POSITION}", "position")
+        rows.reject(shown & (written == _BAD), "bad position", expected, "position")
+        advice = "but the top is 1. If yours count from 0, set input.first_position = 0."
+        rows.reject(shown & (written == 0) & (first == 1), POSITION_ZERO, advice, "position")
+        return np.where(shown, np.where(missing, rows.ordinals, written + 1 - first), 0)
+
+    def _labels(self, rows: _Rows, kinds: Array, labelled: bool) -> Array:
+        labels = coded(rows.columns.get("clicked"), rows.size, _flag, 0 if labelled else _MISSING)
+        labels[kinds != Kind.IMPRESSION] = _MISSING
+        expected = _expected("1 or 0, true or false, yes or no", "clicked")
+        rows.reject(labels == _BAD, "bad clicked", expected, "clicked")
+        return labels
+
+    def _identify(
+        self, rows: _Rows, kinds: Array, labels: Array, identify: Callable[[Array], Iterable[str]]
+    ) -> None:
+        has_ad = rows.has("ad_id")
+        rows.reject(~has_ad & (kinds <= Kind.IMPRESSION), "no ad_id", _lacks("ad_id"))
+        unnamed = ~rows.has("impression_id") & ~(has_ad & rows.has("request_id"))
+        unnamed &= (kinds == Kind.IMPRESSION) | (kinds == Kind.CLICK)
+        if not unnamed.any():
+            return
+        # A request may mark only the ads that were clicked.
+        to_name = unnamed & np.isin(rows.numbers, rows.numbers[labels >= 0])
+        rows.reject(
+            unnamed & ~to_name,
+            "no identity",
+            "there is no impression_id, nor a request_id with an ad_id. Map yours with "
+            "input.fields, or input.fields.clicked for a table of labelled impressions.",
+        )
+        if to_name.any():
+            names = pl.Series(identify(rows.numbers[to_name]), dtype=pl.String)
+            if (ordinals := rows.ordinals[to_name]).any():
+                numbered = names + "/" + pl.Series(ordinals).cast(pl.String)
+                names = numbered.zip_with(pl.Series(ordinals > 0), names)
+            ids = rows.columns.get("impression_id", self._no_text.clear(rows.size))
+            rows.columns["impression_id"] = ids.clone().scatter(np.flatnonzero(to_name), names)
+
+    def _events(
+        self, rows: _Rows, kinds: Array, times: Array, positions: Array, labels: Array
+    ) -> pl.DataFrame:
+        kept = kinds != _IGNORED
+        if rows.faults:
+            kept &= ~np.isin(rows.numbers, list(rows.faults))
+        source = np.flatnonzero(kept)
+        clicked = np.flatnonzero(kept & (labels == 1))
+        kinds = np.concatenate([kinds[source], np.full(len(clicked), Kind.CLICK)])
+        times = np.concatenate([times[source], times[clicked] + self._click_delay_us])
+        source = np.concatenate([source, clicked])
+        is_ad, is_click = kinds == Kind.AD, kinds == Kind.CLICK
+
+        ids, requests, ads = (hashes(rows.columns.get(name), rows.size) for name in _CLICK_FIELDS)
+        columns = {
+            "kind": kinds.astype(np.uint8),
+            "time_us": times,
+            "id": ids[source] * ~is_ad,
+            "pair": combine_each(requests, ads)[source] * ~is_ad,
+            "position": (positions[source] * ~is_click).astype(np.int32),
+        }
+        texts = {
+            name: column
+            for name, column in rows.columns.items()
+            if name in self._schema and name != "position"
+        }
+        if texts and not (kept.all() and len(source) == rows.size):
+            texts = pl.DataFrame(texts)[source].to_dict()
+        nothing = self._no_text.clear(len(source))
+        for name, column in texts.items():
+            foreign = is_click & (name not in _CLICK_FIELDS)
+            foreign |= is_ad & (name != "ad_id" and name not in AD_FIELDS)
+            if foreign.any() and (foreign & given(column, len(source))).any():
+                texts[name] = nothing.zip_with(pl.Series(foreign), column)
+        return pl.DataFrame(
+            {
+                **dict.fromkeys(self._schema, nothing),
+                **columns,
+                **texts,
+                "record": rows.numbers[source],
+                "ordinal": rows.ordinals[source],
+            }
+        )
+
+
+def rejects_of(
+    faults: Faults, place: Callable[[int], str], raw: Callable[[int], bytes]
+) -> pl.DataFrame:
+    rows = [
+        (where, fault.cause, f"{where}: {fault.detail}", raw(number))
+        for number, fault in sorted(faults.items())
+        for where in [place(number)]
+    ]
+    return pl.DataFrame(rows, schema=REJECT_SCHEMA, orient="row") if rows else _NO_REJECTS
+
+
+_NO_REJECTS = pl.DataFrame(schema=REJECT_SCHEMA)
+
+
+def _lacks(field: str, what: str | None = None) -> str:
+    return f"there is no {what or field}. If it has another name, set input.fields.{field}."
+
+
+def _expected(what: str, field: str) -> str:
+    return f"expected {what}. Map another column with input.fields.{field}."
+
+
+def _position(text: str) -> int:
+    whole = _WHOLE.fullmatch(text)
+    return int(whole[1]) if whole and int(whole[1]) <= MAX_POSITION else _BAD
+
+
+def _flag(text: str) -> int:
+    whole = _WHOLE.fullmatch(text)
+    return int(whole[1]) if whole and int(whole[1]) <= 1 else _FLAGS.get(text.lower(), _BAD)

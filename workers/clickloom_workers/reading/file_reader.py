@@ -1,0 +1,162 @@
+"""One file, a chunk of events at a time, and whether it is fit to be ingested."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from fnmatch import fnmatch
+from pathlib import PurePath
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.settings import Settings
+from clickloom_models.jit import Array
+from clickloom_workers.events import Kind
+from clickloom_workers.reading.content import Content
+from clickloom_workers.reading.decoding import (
+    AMBIGUOUS_DATE,
+    POSITION_ZERO,
+    Decoded,
+    Decoder,
+    rejects_of,
+)
+from clickloom_workers.reading.faults import NOT_UTF8
+from clickloom_workers.reading.json_lines import JsonLines
+from clickloom_workers.reading.layouts import Layout
+from clickloom_workers.reading.records import Records
+from clickloom_workers.reading.tables import Table, find_header
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Both frames have the column `line`: where the record starts in the file, from 0."""
+
+    events: pl.DataFrame
+    # Rejects, and the ignored records, for which all but `line` is null.
+    set_aside: pl.DataFrame
+    bytes_read: int
+
+
+class FileReader:
+    def __init__(self, content: Content, settings: Settings, layout: Layout) -> None:
+        self._content, self._settings, self._layout = content, settings, layout
+        self._decoder = Decoder(settings, layout)
+        self._looked_for_date_order = False
+        self.parser = self._new_parser()
+        self.lines = self.records = self._top_impressions = 0
+        self.causes: Counter[str] = Counter()
+        self.examples: dict[str, str] = {}
+
+    def chunks(self, first: int, name_rows: Callable[[Array], pl.Series]) -> Iterator[Chunk]:
+        """Chunks that end before line `first` are passed over. `name_rows` makes ids for lines."""
+        for records, bytes_read in self._records(self.parser, first):
+            offset = self.lines
+            self.lines += records.span
+            self.records += len(records.numbers) + len(records.faults)
+            if self.lines > first:
+                yield self._chunk(records, offset, name_rows, bytes_read)
+
+    def refusal(self) -> str | None:
+        """Why the file, now that it is read, must change nothing."""
+        rejected, causes = self.causes.total(), self.causes
+        if 2 * rejected > self.records:
+            cause = causes.most_common(1)[0][0]
+        elif causes[AMBIGUOUS_DATE] > max(1, self.records // 100):
+            cause = AMBIGUOUS_DATE
+        elif self._seems_to_count_from_zero():
+            cause = POSITION_ZERO
+        elif causes[NOT_UTF8.cause] and isinstance(self.parser, Table) and not self.parser.has_utf8:
+            cause = NOT_UTF8.cause
+        else:
+            return None
+        return (
+            f"{self.examples[cause]}\n{causes[cause]:,} of its {self.records:,} records have this "
+            "fault, so nothing was ingested. `clickloom check FILE` shows how a file is understood."
+        )
+
+    def _seems_to_count_from_zero(self) -> bool:
+        """The other rows would then be read, each one position too high."""
+        zeros, unsettled = (
+            self.causes[POSITION_ZERO],
+            self._settings.input.first_position == "format",
+        )
+        return unsettled and zeros > 1 and 2 * zeros > self._top_impressions
+
+    def _new_parser(self) -> JsonLines | Table:
+        if self._content.is_json:
+            return JsonLines(self._layout)
+        return Table(find_header(self._content.name, self._content.read(0, 1 << 20), self._layout))
+
+    def _records(self, parser: JsonLines | Table, first: int) -> Iterator[tuple[Records, int]]:
+        for data, bytes_read in self._content.chunks():
+            if isinstance(parser, Table):
+                yield parser.read(data, is_last=bytes_read >= self._content.size), bytes_read
+            elif self.lines < first and self.lines + (lines := data.count(b"\n")) <= first:
+                self.lines += lines
+                self.records += lines
+            else:
+                yield parser.read(data), bytes_read
+
+    def _chunk(
+        self,
+        records: Records,
+        offset: int,
+        name_rows: Callable[[Array], pl.Series],
+        bytes_read: int,
+    ) -> Chunk:
+        def decode() -> Decoded:
+            return self._decoder.decode(
+                records,
+                lambda numbers: name_rows(numbers + offset),
+                self._default_kind(),
+                labelled=self._is_labelled(),
+            )
+
+        decoded = decode()
+        ambiguous = any(fault.cause == AMBIGUOUS_DATE for fault in decoded.faults.values())
+        if ambiguous and not self._looked_for_date_order:
+            self._settle_date_order()
+            decoded = decode()
+        name, unit = self._content.name, self._content.unit
+        rejects = rejects_of(
+            decoded.faults, lambda at: f"{name} {unit} {at + offset + 1}", records.raw
+        )
+        for cause, detail in rejects.select("cause", "detail").iter_rows() if len(rejects) else ():
+            self.causes[cause] += 1
+            self.examples.setdefault(cause, detail)
+        self._top_impressions += int((decoded.events["position"].to_numpy() == 1).sum())
+        numbers = np.array(sorted(decoded.faults), np.int64)
+        set_aside = pl.concat(
+            [
+                rejects.hstack([pl.Series("line", numbers + offset)]),
+                pl.DataFrame({"line": decoded.ignored + offset}),
+            ],
+            how="diagonal",
+        )
+        lines = pl.Series("line", decoded.events.drop_in_place("record").to_numpy() + offset)
+        return Chunk(decoded.events.hstack([lines]), set_aside, bytes_read)
+
+    def _default_kind(self) -> Kind | None:
+        path = PurePath(self._content.name.lower())
+        patterns = (pattern.lower() for pattern in self._settings.input.click_files)
+        if any(
+            fnmatch(path.name, pattern) or path.match(pattern) for pattern in patterns if pattern
+        ):
+            return Kind.CLICK
+        has_positions = isinstance(self.parser, Table) and "position" in self.parser.header.found
+        return Kind.IMPRESSION if has_positions else None
+
+    def _is_labelled(self) -> bool:
+        if isinstance(self.parser, Table):
+            return "clicked" in self.parser.header.found
+        return self._content.unit == "row" and "clicked" in self.parser.found
+
+    def _settle_date_order(self) -> None:
+        """One 13/04/2026 anywhere in the file says what its 03/04/2026 means."""
+        self._looked_for_date_order = True
+        times = self._decoder.times
+        for records, _ in self._records(self._new_parser(), 0):
+            if "timestamp" in records.columns:
+                times.read(records.columns["timestamp"].unique())
+        if len(times.orders) == 1:
+            self._decoder = Decoder(self._settings, self._layout, *times.orders)

@@ -1,0 +1,146 @@
+"""Files as a source of batches: sorted by time, and each record exactly once."""
+
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.settings import Settings
+from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import Array
+from clickloom_workers.events import REJECT_SCHEMA, Batch, event_schema
+from clickloom_workers.reading.content import Content, open_content
+from clickloom_workers.reading.file_reader import FileReader
+from clickloom_workers.reading.inputs import find_inputs
+from clickloom_workers.reading.layouts import layout_of
+from clickloom_workers.reading.ledger import ORDINAL_BITS, Ledger, Span
+from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at
+
+MIN_BATCH_EVENTS, MAX_BATCH_EVENTS = 4096, 65536
+
+# An event's key is (time and kind, line and ordinal). Rejects and ignored records come first.
+_KIND_BITS = 2
+_SET_ASIDE = -1
+
+
+class FileSource:
+    """Entering reads every file, so that one that is unfit is refused before any state changes.
+
+    `sources` is the progress committed so far. `on_progress` is given a file's name and the share
+    of it that has been read.
+    """
+
+    def __init__(
+        self,
+        paths: list[str],
+        settings: Settings,
+        sources: Mapping[str, Any],
+        scratch: Path,
+        *,
+        format: str | None = None,
+        on_progress: Callable[[str, float], None] | None = None,
+    ) -> None:
+        self._paths, self._settings, self._scratch = paths, settings, scratch
+        self._layout = layout_of(settings, format)
+        self._on_progress = on_progress
+        self._ledger = Ledger(sources.get("files", {}))
+        self._set_aside: list[range] = []
+        self._lines = 0
+        self._all_events = 0
+        self._has_new_lines = False
+        self.events = 0
+        self.skipped: list[str] = []
+
+    def __enter__(self) -> Self:
+        inputs = find_inputs(self._paths)
+        self._scratch.mkdir(parents=True, exist_ok=True)
+        self._spool = Spool(self._scratch)
+        self._sorter = Sorter(self._spool)
+        try:
+            for source in inputs:
+                with open_content(source, self._settings.input.encoding, self._scratch) as content:
+                    self._read(content)
+        except BaseException:
+            self._spool.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._spool.close()
+
+    def __iter__(self) -> Iterator[Batch]:
+        """Rejects and ignored records come first, in batches with no events."""
+        no_events = pl.DataFrame(schema=event_schema(self._settings.attributes))
+        for extent in self._set_aside:
+            rows = self._spool.get(extent)
+            rejects = rows.filter(pl.col("cause").is_not_null()).select(*REJECT_SCHEMA)
+            cut = (_SET_ASIDE, int(rows["minor"].to_numpy().max()))
+            yield Batch(no_events, rejects, rows.height - rejects.height, self._progress(cut))
+        left = self.events
+        size = min(max(self._all_events // 32, MIN_BATCH_EVENTS), MAX_BATCH_EVENTS)
+        for events in self._sorter.batches(size):
+            left -= events.height
+            yield Batch(
+                events.drop("major", "minor"),
+                progress=self._progress(key_at(events, -1) if left else None),
+                watermark_us=events["time_us"][-1],
+            )
+        if self._has_new_lines and not self.events:
+            yield Batch(no_events, progress=self._progress(None))
+
+    def _progress(self, cut: Key | None) -> dict[str, object]:
+        return {"files": self._ledger.stored(cut)}
+
+    def _read(self, content: Content) -> None:
+        if not content.read(0, 1 << 16).strip(b"\xef\xbb\xbf \t\r\n") and content.size < 1 << 16:
+            return
+        spans = self._ledger.claim(content, self._lines)
+        if not spans:
+            self.skipped.append(content.name)
+            return
+        self._has_new_lines = True
+        reader = FileReader(content, self._settings, self._layout)
+        for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans)):
+            events = chunk.events
+            major = events["time_us"].to_numpy() << _KIND_BITS | events["kind"].to_numpy()
+            self._all_events += events.height
+            events = self._uncommitted(
+                events, spans, major, events.drop_in_place("ordinal").to_numpy()
+            )
+            self.events += events.height
+            self._sorter.add(events)
+            if size := chunk.set_aside.height:
+                rows = self._uncommitted(chunk.set_aside, spans, np.full(size, _SET_ASIDE), 0)
+                self._set_aside += [self._spool.put(rows)] if rows.height else []
+            if self._on_progress:
+                self._on_progress(content.name, chunk.bytes_read / content.size)
+        if refusal := reader.refusal():
+            raise ClickloomError(refusal)
+        if spans[-1].stop is None:
+            spans[-1].version.lines = reader.lines
+        self._lines += reader.lines
+
+    def _uncommitted(
+        self, rows: pl.DataFrame, spans: list[Span], major: Array, ordinals: Array | int
+    ) -> pl.DataFrame:
+        """The rows that are yet to be committed, with their keys in this run."""
+        lines = rows.drop_in_place("line").to_numpy()
+        minor = lines << ORDINAL_BITS | ordinals
+        wanted = np.zeros(len(lines), np.bool_)
+        for span in spans:
+            assert span.version.cut is not None
+            cut_major, cut_minor = span.version.cut
+            inside = (lines >= span.first) & (span.stop is None or lines < span.stop)
+            wanted |= inside & ((major > cut_major) | (major == cut_major) & (minor > cut_minor))
+        minor += self._lines << ORDINAL_BITS
+        rows = rows.hstack([pl.Series("major", major), pl.Series("minor", minor)])
+        return rows if wanted.all() else rows.filter(wanted)
+
+
+def _name_rows(spans: list[Span], lines: Array) -> pl.Series:
+    owners = np.searchsorted([span.first for span in spans[1:]], lines, side="right")
+    digests = pl.Series([span.origin.partition(":")[2] + "-" for span in spans])
+    return digests.gather(owners) + pl.Series(lines + 1).cast(pl.String)

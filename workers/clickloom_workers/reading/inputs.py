@@ -1,0 +1,115 @@
+"""From what the user typed to files: paths, folders, globs, URLs and standard input."""
+
+import glob
+import re
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path, PurePosixPath
+from typing import IO
+from urllib.parse import urlsplit
+
+import pyarrow as pa
+
+from clickloom_models.errors import ClickloomError
+
+_URL = re.compile(r"[a-z][a-z0-9+]*://")
+
+
+@dataclass(frozen=True, slots=True)
+class Input:
+    name: str
+    open: Callable[[], IO[bytes]]
+    is_local_file: bool = False
+
+
+def find_inputs(paths: list[str]) -> list[Input]:
+    inputs = []
+    for path in map(str, paths):
+        if path == "-":
+            found = [Input("standard input", _standard_input)]
+        else:
+            found = _in_store(path) if _URL.match(path) else _on_disk(path)
+        if not found:
+            raise ClickloomError(
+                f"{_without_secrets(path)}: no such file, or no file in it. Check the path."
+            )
+        inputs += found
+    return inputs
+
+
+def _standard_input() -> IO[bytes]:
+    return sys.stdin.buffer
+
+
+def _local_file(path: Path) -> IO[bytes]:
+    return path.open("rb")
+
+
+def _is_data(relative: PurePosixPath | Path) -> bool:
+    """Exports leave markers such as _SUCCESS and .crc files beside their data."""
+    return relative.suffix != ".md" and not any(part[0] in "._" for part in relative.parts)
+
+
+def _on_disk(pattern: str) -> list[Input]:
+    typed = Path(pattern)
+    matches = [pattern] if typed.exists() else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    files: list[Path] = []
+    for path in sorted(map(Path, matches)):
+        if path.is_dir():
+            inside = (file for file in path.rglob("*") if _is_data(file.relative_to(path)))
+            files += sorted(filter(Path.is_file, inside))
+        else:
+            files.append(path)
+    return [
+        Input(_printable(str(file)), partial(_local_file, file), file.is_file())
+        for file in dict.fromkeys(files)
+    ]
+
+
+def _in_store(url: str) -> list[Input]:
+    from pyarrow import fs
+
+    address, mark, options = url.partition("?")
+    pattern = re.search(r"/([^/]*\*.*)", address)
+    base = address[: pattern.start()] if pattern else address.rstrip("/")
+    shown = _without_secrets(base)
+    try:
+        store, root = fs.FileSystem.from_uri(base + mark + options)
+        kind = store.get_file_info(root).type
+        if kind != fs.FileType.Directory:
+            found = kind == fs.FileType.File and not pattern
+            return [Input(shown, partial(store.open_input_stream, root, None))] if found else []
+        listing = store.get_file_info(fs.FileSelector(root, recursive=True))
+    except (OSError, pa.ArrowException) as error:
+        reason = str(error).replace(base + mark + options, shown)
+        raise ClickloomError(f"{shown}: {reason}. Check the URL and your credentials.") from None
+    names = sorted(PurePosixPath(file.path).relative_to(root) for file in listing if file.is_file)
+    return [
+        Input(
+            _printable(f"{shown}/{name}"), partial(store.open_input_stream, f"{root}/{name}", None)
+        )
+        for name in names
+        if _is_data(name) and (not pattern or _matches(name, pattern[1]))
+    ]
+
+
+def _matches(name: PurePosixPath, pattern: str) -> bool:
+    """As on disk: `*` stays within a folder, `**` does not, and a folder brings what it holds."""
+    if "**" in pattern:
+        return fnmatchcase(str(name), pattern.replace("**/", "*"))
+    parts = PurePosixPath(pattern).parts
+    return len(parts) <= len(name.parts) and all(map(fnmatchcase, name.parts, parts))
+
+
+def _without_secrets(path: str) -> str:
+    if not _URL.match(path):
+        return _printable(path)
+    parts = urlsplit(path)
+    return _printable(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}")
+
+
+def _printable(name: str) -> str:
+    return name if name.isprintable() else name.encode("unicode_escape").decode()

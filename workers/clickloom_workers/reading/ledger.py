@@ -1,0 +1,110 @@
+"""Which lines of which files have been committed.
+
+A file is known by its content. One that starts with a known content has grown from it, and only the
+lines after that are new. A run commits events in the order of their keys, so how far it got is one
+key: its cut.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import xxhash
+
+from clickloom_workers.reading.content import CHUNK_BYTES, Content
+from clickloom_workers.reading.sorting import Key
+
+ORDINAL_BITS = 16
+NOTHING_COMMITTED = (-2, 0)
+
+
+@dataclass(slots=True)
+class Version:
+    """The lines that a file gained between two readings. Its name is its size and digest then."""
+
+    name: str
+    first: int
+    lines: int
+    # Of its events, those with keys up to this are committed. None once they all are.
+    cut: Key | None
+    # Where line 0 of the file is, among all the lines of this run.
+    base: int = 0
+
+    @property
+    def size(self) -> int:
+        return int(self.name.partition(":")[0])
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """Lines to read: from `first`, up to `stop` if there is a later version."""
+
+    first: int
+    stop: int | None
+    version: Version
+    # Rows with no id of their own are named after this.
+    origin: str
+
+
+class Ledger:
+    """Stored as name: [first, lines], followed by the cut while there is one."""
+
+    def __init__(self, stored: Mapping[str, Any]) -> None:
+        self._versions = {
+            name: Version(name, first, lines, (cut[0], cut[1]) if cut else None)
+            for name, (first, lines, *cut) in stored.items()
+        }
+        self._sizes = {version.size for version in self._versions.values()}
+        self._in_this_run: set[str] = set()
+
+    def claim(self, content: Content, base: int) -> list[Span]:
+        """The lines that no earlier run has finished, and no earlier file of this run holds."""
+        names = _prefix_names(content, sorted(s for s in self._sizes if s < content.size))
+        chain = [self._versions[name] for name in names if name in self._versions]
+        if names[-1] not in self._versions:
+            first = chain[-1].lines - _was_cut_short(content, chain[-1]) if chain else 0
+            chain.append(Version(names[-1], first, first, NOTHING_COMMITTED))
+            self._versions[names[-1]] = chain[-1]
+            self._sizes.add(content.size)
+        spans: list[Span] = []
+        for at, version in enumerate(chain):
+            stop = min((later.first for later in chain[at + 1 :]), default=None)
+            if version.cut is None or version.name in self._in_this_run:
+                continue
+            if stop is not None and stop <= version.first:
+                continue
+            self._in_this_run.add(version.name)
+            version.base, first = base, version.first
+            if at and first and first == chain[at - 1].lines - 1:
+                # A line that was half written keeps its name, in case it was counted then.
+                spans.append(Span(first, first + 1, version, chain[at - 1].name))
+                first += 1
+            spans.append(Span(first, stop, version, version.name))
+        return spans
+
+    def stored(self, cut: Key | None) -> dict[str, list[int]]:
+        """The ledger once this run has committed up to `cut`, or everything."""
+        entries = {}
+        for name, version in self._versions.items():
+            own = version.cut
+            if own and name in self._in_this_run:
+                own = cut and max(own, (cut[0], cut[1] - (version.base << ORDINAL_BITS)))
+            entries[name] = [version.first, version.lines, *(own or ())]
+        return entries
+
+
+def _prefix_names(content: Content, sizes: list[int]) -> list[str]:
+    digest, at, names = xxhash.xxh3_64(), 0, []
+    for size in [*sizes, content.size]:
+        while at < size:
+            step = min(CHUNK_BYTES, size - at)
+            digest.update(content.read(at, step))
+            at += step
+        names.append(f"{size}:{digest.hexdigest()}")
+    return names
+
+
+def _was_cut_short(content: Content, version: Version) -> bool:
+    """Whether the version ended in the middle of what is now a line."""
+    last, following = content.read(version.size - 1, 2)
+    return last not in b"\r\n" and following not in b"\r\n"

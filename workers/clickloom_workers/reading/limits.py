@@ -1,0 +1,7 @@
+"""The most that one record may hold. Each is far above real use."""
+
+MAX_RECORD_BYTES = 4 << 20
+MAX_DEPTH = 64
+MAX_TEXT_BYTES = 32 << 10
+MAX_ADS = 2000
+MAX_POSITION = 1_000_000

@@ -1,0 +1,47 @@
+"""Messages of a topic to a batch of events."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from clickloom_featurestore.settings import Settings
+from clickloom_workers.events import Batch, Kind
+from clickloom_workers.reading.decoding import Decoder, rejects_of
+from clickloom_workers.reading.faults import Fault
+from clickloom_workers.reading.json_lines import JsonLines
+from clickloom_workers.reading.layouts import layout_of
+from clickloom_workers.reading.limits import MAX_RECORD_BYTES
+
+_EMPTY = Fault("empty message", "the message is empty. Send one JSON object in each message.")
+
+
+class MessageDecoder:
+    """Each message is one JSON object. One decoder serves one thread."""
+
+    def __init__(self, settings: Settings, format: str | None = None) -> None:
+        layout = layout_of(settings, format)
+        self._reader = JsonLines(layout)
+        self._decoder = Decoder(settings, layout)
+
+    def decode(
+        self, values: list[bytes | None], place: Callable[[int], str], default_kind: Kind | None
+    ) -> Batch:
+        """The events have one more column, `record`: the index of their message in `values`.
+
+        `place` names a message by that index. `default_kind` is for records with no type.
+        """
+        lines = [value.replace(b"\n", b" ") if value else b"" for value in values]
+        records = self._reader.read(b"\n".join([*lines, b""]))
+        decoded = self._decoder.decode(
+            records, lambda numbers: [place(number) for number in numbers.tolist()], default_kind
+        )
+        faults, ignored = decoded.faults, len(decoded.ignored)
+        if len(records.numbers) + len(records.faults) < len(values):
+            for number in np.setdiff1d(np.arange(len(values)), records.numbers).tolist():
+                if values[number] is None:
+                    ignored += 1
+                else:
+                    faults.setdefault(number, _EMPTY)
+        rejects = rejects_of(faults, place, lambda at: (values[at] or b"")[:MAX_RECORD_BYTES])
+        decoded.events.drop_in_place("ordinal")
+        return Batch(decoded.events, rejects, ignored)

@@ -1,0 +1,97 @@
+"""Columns of text, tidied and turned into numbers.
+
+A call through Polars' query engine costs as much as reading fifty records, so each is made only
+where a column needs it.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+import polars as pl
+import pyarrow as pa
+
+from clickloom_models.hashing import hash_strings
+from clickloom_models.jit import Array, kernel
+from clickloom_models.strings import Strings
+from clickloom_workers.reading.limits import MAX_TEXT_BYTES
+
+_SPACE, _OPEN_LIST = b" ["
+# The bytes that the UTF-8 of a space beyond ASCII can start with.
+_LATIN, _FIRST_WIDE, _LAST_WIDE = 0xC2, 0xE1, 0xE3
+
+
+@kernel
+def _survey(offsets: Array, data: Array) -> tuple[int, int, bool, bool]:
+    """The longest length, how many are empty, and whether any may be padded or be a list."""
+    longest = empty = 0
+    padded = listed = False
+    for row in range(len(offsets) - 1):
+        start, stop = offsets[row], offsets[row + 1]
+        longest = max(longest, stop - start)
+        if start == stop:
+            empty += 1
+            continue
+        listed |= data[start] == _OPEN_LIST
+        last = stop - 1
+        while data[last] & 0xC0 == 0x80:
+            last -= 1
+        for byte in (data[start], data[last]):
+            padded |= byte <= _SPACE or byte == _LATIN or _FIRST_WIDE <= byte <= _LAST_WIDE
+    return longest, empty, padded, listed
+
+
+def _arrow(column: pl.Series) -> pa.Array:
+    return column.to_arrow(compat_level=pl.CompatLevel.oldest())
+
+
+def _strings(column: pl.Series) -> Strings:
+    array = _arrow(column)
+    _, bounds, data = (memoryview(buffer or b"").toreadonly() for buffer in array.buffers())
+    offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
+    return Strings(offsets, np.frombuffer(data, np.uint8))
+
+
+def tidy(column: pl.Series, *, may_be_list: bool) -> tuple[pl.Series, list[int]]:
+    """Strip the values and make empty ones null. Also gives the rows that were too long."""
+    strings = _strings(column)
+    longest, empty, padded, listed = _survey(strings.offsets, strings.data)
+    too_long = []
+    if longest > MAX_TEXT_BYTES:
+        over = np.diff(strings.offsets) > MAX_TEXT_BYTES
+        column, too_long = column.set(pl.Series(over), None), np.flatnonzero(over).tolist()
+    if padded:
+        column = column.str.strip_chars()
+    if may_be_list and (listed or padded):
+        column = _join_lists(column)
+    if padded or listed or empty > column.null_count():
+        column = column.replace("", None)
+    return column, too_long
+
+
+def _join_lists(column: pl.Series) -> pl.Series:
+    text = pl.first()
+    items = text.str.strip_chars("[]").str.split(",")
+    items = items.list.eval(pl.element().str.strip_chars(" \"'")).list.sort().list.join(",")
+    is_list = text.str.starts_with("[") & text.str.ends_with("]")
+    return column.to_frame().select(pl.when(is_list).then(items).otherwise(text)).to_series()
+
+
+def given(column: pl.Series | None, rows: int) -> Array:
+    if column is None or not column.null_count():
+        return np.full(rows, column is not None)
+    array = column.to_arrow(compat_level=pl.CompatLevel.newest())
+    bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
+    return bits[array.offset : array.offset + rows].view(np.bool_)
+
+
+def hashes(column: pl.Series | None, rows: int) -> Array:
+    return np.zeros(rows, np.uint64) if column is None else hash_strings(_strings(column))
+
+
+def coded(column: pl.Series | None, rows: int, code: Callable[[str], int], missing: int) -> Array:
+    """For a column with few distinct values: `code` is called once for each."""
+    if column is None:
+        return np.full(rows, missing)
+    encoded = _arrow(column).dictionary_encode(null_encoding="encode")
+    codes = [missing if text is None else code(text) for text in encoded.dictionary.to_pylist()]
+    return np.array(codes, np.int64)[np.frombuffer(encoded.indices.buffers()[1], np.int32, rows)]
