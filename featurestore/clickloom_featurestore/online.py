@@ -10,14 +10,13 @@ import polars as pl
 from clickloom_featurestore.catalogue.reader import CatalogueReader
 from clickloom_featurestore.cells.reader import CellReader
 from clickloom_featurestore.cells.sharing import shared_folder
-from clickloom_featurestore.counter_layout import CounterLayout
-from clickloom_featurestore.features import TEXT_FEATURES, Features
+from clickloom_featurestore.features import Features, feature_views
 from clickloom_featurestore.keys import hash_fields
 from clickloom_featurestore.live_counters import read_counters
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import LiveModel
-from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
+from clickloom_featurestore.selection import KEYS, TEXT_FIELDS, Selection
 from clickloom_models.hashing import hash_strings
 from clickloom_models.jit import Array
 from clickloom_models.strings import Strings
@@ -35,32 +34,43 @@ class OnlineReader:
     def __init__(self, project: Project) -> None:
         project.manifest()
         shared = shared_folder(project.settings.counters.shared_folder)
-        self.layout = CounterLayout.of(project.settings)
-        self.names = self.layout.names + TEXT_FEATURES
+        self._everything = Selection.of(project.settings, feature_views(project.settings))
+        self.layout, self.names = self._everything.layout, self._everything.names
         self.matrix = MatrixReader(project.matrix)
         self.model = LiveModel(project.models)
         self._counters = CellReader(project.counters, shared)
         self._catalogue = CatalogueReader(project.catalogue, shared)
 
-    def read(self, columns: Columns, position: int = 1) -> Features:
+    def read(self, columns: Columns, position: int = 1, only: Selection | None = None) -> Features:
         """Features for rows of event fields, such as `query`, `user_id` and `ad_id`.
 
         An empty text is missing. The catalogue supplies what is left out of an ad or a user.
+        With no selection, it gives every feature but the prediction.
         """
-        layout, hashes = self.layout, self._hash(columns)
-        self._catalogue.complete(hashes)
-        rows, counters = hashes.shape[1], len(layout.names)
-        values = np.empty((len(self.names), rows))
+        only = only or self._everything
+        layout, hashes = only.layout, self._hash(columns)
+        if not only.fields.issubset(KEYS):
+            self._catalogue.complete(hashes)
+        rows = hashes.shape[1]
+        values = np.empty((len(only.names), rows))
         now_us = read_counters(self._counters, layout, hashes, values)
-        query, title, description, url = (
-            TextColumn.of(Strings.of(self._texts(name, columns, hashes)))
-            for name in ("query", "title", "description", "url")
-        )
-        texts, lexical = AdTexts(query, title, description), counters + len(SIMILARITY_FEATURES)
-        values[counters:lexical] = self.matrix.similarities(texts)
-        values[lexical:] = lexical_features(texts, url)
+        if only.similarity or only.lexical:
+            texts = AdTexts(*(self._words(name, columns, hashes) for name in TEXT_FIELDS[:3]))
+            if only.similarity:
+                values[only.similarity] = self.matrix.similarities(texts)
+            if only.lexical:
+                values[only.lexical] = lexical_features(texts, self._words("url", columns, hashes))
         times_us, positions = np.full(rows, now_us), np.full(rows, position, np.int32)
-        return Features(self.names, values, layout.fields, hashes, times_us, positions)
+        features = Features(only.names, values, layout.fields, hashes, times_us, positions)
+        if only.prediction:
+            predicted = values[only.prediction]
+            predicted[:] = np.nan
+            if live := self.model.current():
+                predicted[0], predicted[1] = live[1].predict(features.for_model()), live[0]
+        return features
+
+    def _words(self, name: str, columns: Columns, hashes: Array) -> TextColumn:
+        return TextColumn.of(Strings.of(self._texts(name, columns, hashes)))
 
     def _hash(self, columns: Columns) -> Array:
         fields, rows = self.layout.fields, len(next(iter(columns.values())))

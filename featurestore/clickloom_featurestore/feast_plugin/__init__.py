@@ -1,0 +1,1 @@
+"""The Feast online and offline stores, and the repo that describes their views."""
