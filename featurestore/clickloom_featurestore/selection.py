@@ -22,6 +22,11 @@ def key_of(field: str) -> str:
     return field if field in KEYS else "ad_id" if field in AD_FIELDS else "user_id"
 
 
+def family_fields(layout: CounterLayout) -> set[str]:
+    used = int(np.bitwise_or.reduce(layout.families["fields"]))
+    return {name for at, name in enumerate(layout.fields) if used >> at & 1}
+
+
 class Selection(NamedTuple):
     """`names` are the counters' features, then those of each slice that is not None."""
 
@@ -38,8 +43,7 @@ class Selection(NamedTuple):
             views = [*feature_views(settings), "prediction"]
         families = {name for name in settings.families if f"{name}_stats" in views}
         layout = CounterLayout.of(settings, families)
-        used = int(np.bitwise_or.reduce(layout.families["fields"]))
-        fields = {name for at, name in enumerate(layout.fields) if predicts or used >> at & 1}
+        fields = set(layout.fields) if predicts else family_fields(layout)
         names, places = layout.names, dict[str, slice]()
         for view, features, reads in (
             ("similarity", SIMILARITY_FEATURES, TEXT_FIELDS[:3]),

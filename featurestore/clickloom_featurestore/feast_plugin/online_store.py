@@ -104,7 +104,7 @@ class ClickloomOnlineStore(OnlineStore):
         full_feature_names: bool = False,
         include_feature_view_version_metadata: bool = False,
     ) -> OnlineResponse:
-        """Our views wait for no network, so they are computed in place: a thread would cost more."""
+        """Our views wait for no network, so they are computed in place, with no thread."""
         options = full_feature_names, include_feature_view_version_metadata
         request = features, entity_rows, registry, project, *options
         plan = self._plan(config, features, registry, project, full_feature_names)

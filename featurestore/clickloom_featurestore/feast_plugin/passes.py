@@ -27,7 +27,6 @@ class Pass(NamedTuple):
 
 class ViewPlace(NamedTuple):
     name: str
-    key_columns: tuple[str, ...]
     computed: slice  # all its features, among those of the passes end to end
     wanted: slice  # among the outputs
 
@@ -38,6 +37,7 @@ class Passes(NamedTuple):
     outputs: list[str]
     rows: Array  # where each output is, among the passes' features end to end
     whole_numbers: list[int]  # outputs
+    key_sets: dict[frozenset[str], str]  # each set of key columns, and a view that has it
 
     @classmethod
     def of(cls, settings: Settings, requested: Requested, full_names: bool) -> "Passes":
@@ -69,9 +69,19 @@ class Passes(NamedTuple):
             view, row_of = placed[index]
             computed = slice(min(row_of.values()), max(row_of.values()) + 1)
             wanted = slice(len(outputs), len(outputs) + len(features))
-            views.append(ViewPlace(table.name, tuple(view.keys), computed, wanted))
+            views.append(ViewPlace(table.name, computed, wanted))
             prefix = f"{table.projection.name_to_use()}__" if full_names else ""
             whole += [at for at, name in enumerate(features, len(rows)) if name == WHOLE_NUMBER]
             outputs += [prefix + name for name in features]
             rows += [row_of[name] for name in features]
-        return cls(passes, views, outputs, np.array(rows, np.intp), whole)
+        key_sets = {frozenset(view.keys): requested[at][0].name for at, (view, _) in placed.items()}
+        return cls(passes, views, outputs, np.array(rows, np.intp), whole, key_sets)
+
+    def require_keys(self, given: list[str]) -> None:
+        """As in stock Feast, a view needs one of its keys. What needs another is then null."""
+        for keys, view in self.key_sets.items():
+            if keys.isdisjoint(given):
+                raise KeyError(
+                    f"Missing join key values for keys: {sorted(keys)}. "
+                    f"The view {view} needs them, and the request has values for {given}."
+                )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from copy import copy
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from feast import FeatureService, ValueType, utils
@@ -21,17 +21,12 @@ from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.selection import KEYS
 from clickloom_featurestore.settings import Settings
 
-FeatureRefs = list[str] | FeatureService
+FeatureRefs: TypeAlias = list[str] | FeatureService
 Columns = dict[str, list[Any]]
 
 
 def compute(reader: OnlineReader, passes: Passes, columns: Columns) -> Computed:
-    for view in passes.views:
-        if not any(map(columns.get, view.key_columns)):
-            raise KeyError(
-                f"Missing join key values for keys: {sorted(view.key_columns)}. "
-                f"The view {view.name} needs them, and the request has {list(columns)}."
-            )
+    passes.require_keys([name for name, values in columns.items() if values])
     parts = []
     for sources, selection in passes.passes:
         fields = {

@@ -21,6 +21,10 @@ online_store:
   inner:
     type: sqlite
     path: data/online.db
+offline_store:
+  type: clickloom_featurestore.feast_plugin.offline_store.ClickloomOfflineStore
+  inner:
+    type: file
 """,
     "features.py": '''\
 """The Feast definitions. Run `feast apply` after changing this file or the counter families."""

@@ -37,7 +37,7 @@ class Computed(NamedTuple):
 
     def found(self, view: ViewPlace) -> list[bool]:
         """A row is found if any feature of the view has a value."""
-        return (~np.isnan(self.values[view.computed]).all(axis=0)).tolist()
+        return np.logical_or.reduce(np.isfinite(self.values[view.computed])).tolist()
 
     def to_dict(self, include_event_timestamps: bool) -> dict[str, list[Any]]:
         outputs = self.passes.outputs
