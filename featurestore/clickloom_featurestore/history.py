@@ -5,6 +5,7 @@ The replay has a private table and a scratch RocksDB, so one pass serves a log o
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -18,8 +19,8 @@ from clickloom_featurestore.counters import CLICK, IMPRESSION, READ, Counters, S
 from clickloom_featurestore.features import TEXT_FEATURES, Features
 from clickloom_featurestore.keys import hash_fields
 from clickloom_featurestore.log.manifest import Table
-from clickloom_featurestore.log.reader import Log, open_log
-from clickloom_featurestore.log.tables import IMPRESSIONS
+from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
+from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.jit import Array
@@ -27,6 +28,7 @@ from clickloom_models.strings import Strings
 from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
 
+Choice = Callable[[pl.DataFrame], Array]
 _SLICE_ROWS = 1 << 16
 
 
@@ -46,14 +48,15 @@ class Replayed(NamedTuple):
 class Replay:
     """Counters that move forward in time, a span at once."""
 
-    def __init__(self, counters: Counters) -> None:
+    def __init__(self, counters: Counters, now_us: int, unseen: list[tuple[Steps, Array]]) -> None:
+        self.layout, self.now_us = counters.layout, now_us  # all before this has been counted
         self._counters = counters
-        self._unseen: list[tuple[Steps, Array]] = []  # clicks, and when they become visible
+        self._unseen = unseen  # clicks, and when they become visible
 
     def advance(self, span: Span, times_us: Array, hashes: Array) -> Array:
         """Count the span, and return float64 [feature, row] as of these rising moments in it."""
         rows = span.impressions
-        slots = self._counters.layout.slots(rows["position"].to_numpy())
+        slots = self.layout.slots(rows["position"].to_numpy())
         shown = Steps.of(IMPRESSION, rows["time_us"].to_numpy(), slots, span.hashes)
         clicked = np.flatnonzero(rows["click_us"].is_not_null().to_numpy())
         click_us = np.maximum(rows["click_us"].drop_nulls().to_numpy(), shown.times_us[clicked])
@@ -65,6 +68,7 @@ class Replay:
         order = np.argsort(visible_us, kind="stable")  # so a read precedes events of its moment
         now, later = np.split(order, [np.count_nonzero(visible_us < span.stop_us)])
         self._unseen = [(steps.take(later), visible_us[later])]
+        self.now_us = span.stop_us
         return self._counters.run(steps.take(now))
 
 
@@ -80,49 +84,78 @@ class History:
         return [
             (max(first_us, start_us), min(last_us, stop_us))
             for first_us, last_us in Log(self.log.folder, manifest).time_slices(rows)
-            if last_us > start_us and first_us < stop_us
+            if max(first_us, start_us) < min(last_us, stop_us)
         ]
 
-    def spans(self, fields: tuple[str, ...]) -> Iterator[Span]:
-        for start_us, stop_us in self.log.time_slices(_SLICE_ROWS):
-            within = self.log.between(IMPRESSIONS, start_us, stop_us)
+    def spans(
+        self,
+        fields: tuple[str, ...],
+        start_us: int = -END_OF_TIME_US,
+        stop_us: int = END_OF_TIME_US,
+    ) -> Iterator[Span]:
+        for first_us, end_us in self.slices(_SLICE_ROWS, start_us, stop_us):
+            within = self.log.between(IMPRESSIONS, first_us, end_us)
             rows = self.log.with_labels(within.sort("time_us", maintain_order=True).collect())
-            yield Span(stop_us, rows, hash_fields(rows, fields))
+            yield Span(end_us, rows, hash_fields(rows, fields))
 
     @contextmanager
     def replay(self, layout: CounterLayout) -> Iterator[Replay]:
+        with self.project.scratch() as folder, self.resume(layout, folder, keep=False) as replay:
+            yield replay
+
+    @contextmanager
+    def resume(self, layout: CounterLayout, folder: Path, *, keep: bool) -> Iterator[Replay]:
+        """Go on from where a replay of these families was kept, or in an empty folder, begin.
+
+        The caller vouches that the log before that moment is still the same.
+        """
         most_cells = self.log.manifest.tallies.impressions * len(layout.families)
         memory = self.project.settings.counters.memory.bytes
-        with (
-            self.project.scratch() as folder,
-            CellStore(folder, memory, most_cells=most_cells, scratch=True) as cells,
-        ):
-            yield Replay(Counters(layout, cells))
+        with CellStore(folder, memory, most_cells=most_cells, scratch=not keep) as cells:
+            now_us = cells.position.get("time_us", -END_OF_TIME_US)
+            replay = Replay(Counters(layout, cells), now_us, self._unseen_clicks(layout, now_us))
+            yield replay
+            cells.position["time_us"] = replay.now_us
 
-    def logged(self, choose: Callable[[pl.DataFrame], Array] | None = None) -> Iterator[Replayed]:
+    def logged(self, choose: Choice | None = None) -> Iterator[Replayed]:
         """The logged impressions in time order, each with its features as of its own time.
 
         `choose` is given each span's impressions, and returns a mask of those that are wanted.
         """
-        layout = CounterLayout.of(self.project.settings)
-        with self.replay(layout) as replay:
-            for span in ahead(self.spans(layout.fields)):
-                rows, hashes = span.impressions, span.hashes
-                if choose is not None:
-                    wanted = choose(rows)
-                    rows, hashes = rows.filter(wanted), np.compress(wanted, hashes, axis=1)
-                times_us = rows["time_us"].to_numpy(writable=True)
-                values = np.concatenate(
-                    (replay.advance(span, times_us, hashes), _text_features(rows))
+        with self.replay(CounterLayout.of(self.project.settings)) as replay:
+            yield from self.logged_until(replay, END_OF_TIME_US, choose)
+
+    def logged_until(
+        self, replay: Replay, stop_us: int, choose: Choice | None = None
+    ) -> Iterator[Replayed]:
+        """Like `logged`, from where the replay stands."""
+        layout = replay.layout
+        for span in ahead(self.spans(layout.fields, replay.now_us, stop_us)):
+            rows, hashes = span.impressions, span.hashes
+            if choose is not None:
+                wanted = choose(rows)
+                rows, hashes = rows.filter(wanted), np.compress(wanted, hashes, axis=1)
+            times_us = rows["time_us"].to_numpy(writable=True)
+            counted = replay.advance(span, times_us, hashes)
+            if len(rows):
+                names = layout.names + TEXT_FEATURES
+                values = np.concatenate((counted, _text_features(rows)))
+                positions = rows["position"].to_numpy(writable=True)
+                yield Replayed(
+                    rows, Features(names, values, layout.fields, hashes, times_us, positions)
                 )
-                if len(rows):
-                    names, positions = (
-                        layout.names + TEXT_FEATURES,
-                        rows["position"].to_numpy(writable=True),
-                    )
-                    yield Replayed(
-                        rows, Features(names, values, layout.fields, hashes, times_us, positions)
-                    )
+
+    def _unseen_clicks(self, layout: CounterLayout, now_us: int) -> list[tuple[Steps, Array]]:
+        """Those still to come, on impressions that have been counted."""
+        earlier = self.log.between(CLICKS, -END_OF_TIME_US, now_us)
+        clicks = earlier.filter(pl.col("click_us") >= now_us).collect()
+        if clicks.is_empty():
+            return []
+        shown = self.log.impressions(clicks["id"].to_numpy(), clicks["time_us"].to_numpy())
+        rows = self.log.with_labels(shown.sort("time_us", "seq"))
+        slots, hashes = layout.slots(rows["position"].to_numpy()), hash_fields(rows, layout.fields)
+        steps = Steps.of(CLICK, rows["time_us"].to_numpy(), slots, hashes)
+        return [(steps, rows["click_us"].to_numpy())]
 
 
 def _text_features(rows: pl.DataFrame) -> Array:

@@ -29,6 +29,15 @@ class TrainSettings(Section, frozen=True):
         Duration, Meta(description='A collapsed click rate is believed after this; "none" never')
     ] = Duration("7d")
     keep: Annotated[int, Meta(description="How many model versions to keep", ge=1)] = 24
+    score_every: Annotated[
+        Duration, Meta(description='How often a schedule scores the live model; "none" at runs')
+    ] = Duration("10m")
+    checkpoint_lag: Annotated[
+        Duration, Meta(description="An event later than this makes a run replay the whole log")
+    ] = Duration("1h")
+    checkpoint_rows: Annotated[
+        int, Meta(description="The replay's checkpoint moves after this many impressions", ge=1)
+    ] = 250_000
 
     def __post_init__(self) -> None:
         if self.memory.bytes < 1 << 22:

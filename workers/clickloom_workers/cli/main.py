@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.cli import events, features, start, status, train
+from clickloom_workers.cli import events, features, models, start, status, train
 from clickloom_workers.cli.output import note
 
 app = typer.Typer(
@@ -44,6 +44,7 @@ for command in (
     status.status,
 ):
     app.command()(command)
+app.add_typer(models.app, name="models")
 
 
 def main() -> None:

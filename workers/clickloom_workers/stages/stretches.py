@@ -14,8 +14,9 @@ from clickloom_featurestore.project import Project
 from clickloom_models.jit import Array, kernel
 
 MINUTE_US = 60_000_000
-_DEAD_SHARE = 0.05  # the rival to the usual rate; evidence for it grows below 32% of the usual
-_EVIDENCE = 16.0  # a log likelihood ratio: about 17 expected clicks, and none came
+_LOOKAHEAD_US = 5 * MINUTE_US
+_DEAD_SHARE = 0.1  # the rival to the usual rate; evidence for it grows below 39% of the usual
+_EVIDENCE = 16.0  # a log likelihood ratio: about 18 expected clicks, and none came
 _HALF_LIFE_MINUTES = 3 * 1440
 _LEAST_CLICKS = 30.0  # to know a rate
 _CLICKLESS_IMPRESSIONS = 2000  # this many with no click yet is a click stream that never began
@@ -57,7 +58,7 @@ def _mark(minutes: Array, shown: Array, clicks: Array, patience: int, missed: Ar
 
 
 def find_stretches(
-    minutes: Array, shown: Array, clicks: Array, closed_us: int, patience_us: int
+    minutes: Array, shown: Array, clicks: Array, until_us: int, patience_us: int
 ) -> tuple[Stretch, ...]:
     """From the impressions and clicks of each minute that has impressions, in order."""
     shown, clicks = shown.astype(np.float64), clicks.astype(np.float64)
@@ -76,7 +77,7 @@ def find_stretches(
     return tuple(
         Stretch(
             int(minutes[start] - 1) * MINUTE_US,
-            closed_us if stop == len(minutes) else int(minutes[stop - 1] + 2) * MINUTE_US,
+            until_us if stop == len(minutes) else int(minutes[stop - 1] + 2) * MINUTE_US,
             int(shown[start:stop].sum()),
             int(clicks[start:stop].sum()),
             round(float(missed[start:stop].sum()), 1),
@@ -110,12 +111,14 @@ class LabelWatch:
         if stops == self._counted and closed_us == self.labels.closed_us:
             return
         self._count(log, stops)
-        closed = self._minutes
-        if closed_us < end_us:
-            closed = closed.filter(pl.col("minute") < closed_us // MINUTE_US)
-        minutes, shown, clicks = (column.to_numpy() for column in closed)
-        patience_us = self._project.settings.train.new_normal_after.us
-        stretches = find_stretches(minutes, shown, clicks, closed_us, patience_us)
+        # Minutes that are nearly closed are judged too, so an outage is known before it is learned.
+        settings, judged = self._project.settings, self._minutes
+        until_us = min(closed_us + min(settings.join.window.us // 4, _LOOKAHEAD_US), end_us)
+        if until_us < end_us:
+            judged = judged.filter(pl.col("minute") < until_us // MINUTE_US)
+        minutes, shown, clicks = (column.to_numpy() for column in judged)
+        patience_us = settings.train.new_normal_after.us
+        stretches = find_stretches(minutes, shown, clicks, until_us, patience_us)
         self.labels = Labels(closed_us=closed_us, unlabelled=stretches)
         write_labels(self._project, self.labels)
 

@@ -40,6 +40,7 @@ def fault(held: Sample, predicted: Array, tolerance: float) -> str | None:
     return None
 
 
-def is_no_worse(held: Sample, predicted: Array, live: Array) -> bool:
+def is_better(held: Sample, predicted: Array, live: Array) -> bool:
+    """A tie keeps the live model, so that a stalled log does not fill the registry with copies."""
     gap = metrics.log_loss_difference(held.clicked, predicted, live, held.weights)
-    return not gap.estimate > _ROUNDING
+    return not gap.estimate >= -_ROUNDING

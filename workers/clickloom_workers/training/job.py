@@ -1,38 +1,74 @@
 """One training run: sample the window, fit, judge, publish."""
 
-from math import isfinite
+import time
+from datetime import UTC, datetime
 
 import msgspec
 from msgspec.structs import replace
 
 from clickloom_featurestore.history import open_history
-from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.labels import Stretch, read_labels
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import DataRange, Registry
-from clickloom_models import metrics
 from clickloom_models.click.fit import fit_click_model
+from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.training import gate
+from clickloom_workers.training.checkpoint import draw_window
+from clickloom_workers.training.health import Run, record, trainer_lock
+from clickloom_workers.training.live import Live, live_model, measures, score_sample
 from clickloom_workers.training.result import TrainResult
-from clickloom_workers.training.sample import Progress, Sample, draw_sample, plan_sample
+from clickloom_workers.training.sample import Progress, Sample, plan_sample
 
 
 def train(project: Project, on_progress: Progress = lambda done, total: None) -> TrainResult:
     """Retrain, and publish if the gate passes. A writer may carry on beside it."""
-    labels = read_labels(project)
+    with trainer_lock(project):
+        started_s, result, failure = time.monotonic(), None, "interrupted"
+        try:
+            result = _train(project, on_progress)
+            return result
+        except Exception as error:
+            failure = str(error) or type(error).__name__
+            raise
+        finally:
+            run = Run(
+                finished=datetime.now(UTC),
+                seconds=round(time.monotonic() - started_s, 3),
+                result=result,
+                error=None if result else failure,
+            )
+            record(project, run)
+
+
+def _train(project: Project, on_progress: Progress) -> TrainResult:
+    settings, labels, live = project.settings.train, read_labels(project), live_model(project)
+    result = TrainResult(outcome="unfit", version=live.version if live else None, reason="")
     with open_history(project) as history:
-        plan = plan_sample(history, labels, project.settings.train.window.us)
-        sample = draw_sample(history, plan, on_progress)
-    return _fit_and_judge(project, sample)
+        if labels.outage:
+            return replace(result, reason=_no_clicks(labels.outage))
+        sample = draw_window(history, plan_sample(history, labels, settings.window.us), on_progress)
+    if live:
+        score_sample(project, live, sample)
+    if (clicks := int(sample.clicked.sum())) < settings.min_clicks:
+        reason = (
+            f"Too little data: train.window holds {len(sample):,} impressions whose join.window "
+            f"has closed, with {clicks:,} clicks, and train.min_clicks is {settings.min_clicks:,}. "
+            "Ingest more events, or wait for the worker."
+        )
+        return replace(result, reason=reason)
+    held = sample.since(max(gate.held_out_from(sample), live.unseen_us if live else 0))
+    if live and held.clicked.sum() < gate.LEAST_CLICKS:
+        reason = f"Too few clicks have come since model {live.version} was fitted to judge another."
+        return replace(result, outcome="kept", reason=reason)
+    sample = sample.take(slice(len(sample) - len(held)))  # under one name, so the whole is freed
+    return _fit_and_judge(project, sample, held, live, result)
 
 
-def _fit_and_judge(project: Project, sample: Sample) -> TrainResult:
-    settings, registry = project.settings, Registry(project.models)
-    result = TrainResult(outcome="unfit", version=registry.live_version(), reason="")
-    if (clicks := int(sample.clicked.sum())) < settings.train.min_clicks:
-        return replace(result, reason=f"Too little data: {clicks} clicks. Ingest more events.")
-    held = sample.since(gate.held_out_from(sample))
-    fitted = sample.take(slice(len(sample) - len(held)))
+def _fit_and_judge(
+    project: Project, fitted: Sample, held: Sample, live: Live | None, result: TrainResult
+) -> TrainResult:
+    settings = project.settings
     top_only = settings.train.positions == "top"
     try:
         model = fit_click_model(
@@ -41,15 +77,30 @@ def _fit_and_judge(project: Project, sample: Sample) -> TrainResult:
     except ClickloomError as error:
         return replace(result, reason=str(error))
     predicted = model.predict(held.rows)
-    quality = metrics.quality(held.clicked, predicted, held.weights)
-    measures = {
-        name: value if isfinite(value := getattr(quality, name)) else None
-        for name in ("auc", "log_loss", "normalized_entropy", "calibration")
-    }
-    result = replace(result, rows=len(fitted), held_out_rows=len(held), **measures)
-    if fault := gate.fault(held, predicted, settings.train.calibration_tolerance):
+    found = measures(held, predicted)
+    result = replace(result, rows=len(fitted), held_out_rows=len(held), **found)
+    fault = gate.fault(held, predicted, settings.train.calibration_tolerance)
+    if live:
+        served = live.model.predict(held.rows)
+        if fault and not gate.fault(held, served, settings.train.calibration_tolerance):
+            reason = f"{fault} Model {live.version} is sound on the same rows, and stays live."
+            return replace(result, outcome="kept", reason=reason)
+        if not fault and not gate.is_better(held, predicted, served):
+            reason = f"Model {live.version} is at least as good on the newest rows, and stays live."
+            return replace(result, outcome="kept", reason=reason)
+    if fault:
         return replace(result, reason=fault)
-    times_us = fitted.rows.times_us
+    version = _publish(project, model, fitted, found)
+    reason = f"Model {version} passed the gate, and is live."
+    if (serving := Registry(project.models).live_version()) != version:
+        reason = f"Model {version} passed the gate, but model {serving} is pinned and stays live."
+    return replace(result, outcome="published", published=True, version=version, reason=reason)
+
+
+def _publish(
+    project: Project, model: ClickModel, fitted: Sample, found: dict[str, float | None]
+) -> int:
+    settings, registry, times_us = project.settings, Registry(project.models), fitted.rows.times_us
     data = DataRange(
         first_us=int(times_us[0]),
         last_us=int(times_us[-1]),
@@ -57,6 +108,17 @@ def _fit_and_judge(project: Project, sample: Sample) -> TrainResult:
         clicks=int(fitted.clicked.sum()),
     )
     used = msgspec.to_builtins({"model": settings.model, "train": settings.train}, enc_hook=str)
-    version = registry.publish(model, data=data, metrics=measures, settings=used)
-    reason = "It passed the gate."
-    return replace(result, outcome="published", published=True, version=version, reason=reason)
+    used["chosen"] = {"l1": model.l1, "learning_rate": model.learning_rate}
+    version = registry.publish(model, data=data, metrics=found, settings=used)
+    registry.prune(settings.train.keep)
+    return version
+
+
+def _no_clicks(outage: Stretch) -> str:
+    since = datetime.fromtimestamp(outage.start_us / 1e6, UTC)
+    expected = f", where {outage.expected_clicks:,.0f} were due" if outage.expected_clicks else ""
+    return (
+        f"The click stream has died or collapsed: since {since:%Y-%m-%d %H:%M} UTC, "
+        f"{outage.impressions:,} impressions have had {outage.clicks:,} clicks{expected}. "
+        "Check the source of clicks. Training resumes when they do."
+    )

@@ -13,7 +13,7 @@ import polars as pl
 
 from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.features import TEXT_FEATURES
-from clickloom_featurestore.history import History, Replayed
+from clickloom_featurestore.history import History, Replay, Replayed
 from clickloom_featurestore.labels import Labels, Stretch
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.settings import Settings
@@ -140,19 +140,21 @@ def plan_sample(history: History, labels: Labels, window_us: int) -> Plan:
     return Plan(start_us, labels.closed_us, labels.unlabelled, tuple(rates.tolist()))
 
 
-def reporting(replayed: Iterable[Replayed], plan: Plan, on_progress: Progress) -> Iterator[Sample]:
-    """Progress is in event time."""
-    first_us = None
-    for part in replayed:
-        times_us = part.features.times_us
-        first_us = int(times_us[0]) if first_us is None else first_us
-        on_progress(int(times_us[-1]) - first_us, plan.stop_us - first_us)
-        yield Sample.of(part)
+def replay_rows(
+    history: History, replay: Replay, plan: Plan, on_progress: Progress
+) -> Iterator[Sample]:
+    """The plan's rows from where the replay stands, a span at a time. Progress is in event time."""
+    segments = history.log.manifest.table(IMPRESSIONS).segments
+    first_us = max(replay.now_us, min((segment.min_us for segment in segments), default=0))
+    for part in history.logged_until(replay, plan.stop_us, plan.choose):
+        on_progress(replay.now_us - first_us, plan.stop_us - first_us)
+        yield plan.thin(Sample.of(part))
 
 
 def draw_sample(
     history: History, plan: Plan, on_progress: Progress = lambda done, total: None
 ) -> Sample:
     """By a replay of the whole log."""
-    parts = reporting(history.logged(plan.choose), plan, on_progress)
-    return Sample.joined(history.project.settings, map(plan.thin, parts))
+    settings = history.project.settings
+    with history.replay(CounterLayout.of(settings)) as replay:
+        return Sample.joined(settings, replay_rows(history, replay, plan, on_progress))

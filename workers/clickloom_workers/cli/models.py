@@ -1,0 +1,121 @@
+"""The `models` commands, over the registry."""
+
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING, Annotated
+
+import msgspec
+import typer
+
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.cli.context import open_project
+from clickloom_workers.cli.output import Json, note, print_json, print_table, say
+
+if TYPE_CHECKING:
+    from clickloom_featurestore.registry import Registry
+
+app = typer.Typer(help="List, inspect, roll back and pin click models.", no_args_is_help=True)
+Version = Annotated[int | None, typer.Argument(show_default=False)]
+_NO_MODEL = "There is no model yet: run `clickloom train`."
+_MEASURES = ("auc", "normalized_entropy", "calibration")
+
+
+def _registry(context: typer.Context) -> "Registry":
+    from clickloom_featurestore.registry import Registry
+
+    return Registry(open_project(context).models)
+
+
+def _moment(time_us: float) -> str:
+    return f"{datetime.fromtimestamp(time_us / 1e6, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _show_live(registry: "Registry", as_json: bool) -> None:
+    live, pinned = registry.live_version(), registry.pinned()
+    if as_json:
+        print_json({"version": live, "pinned": pinned})
+    elif live is None:
+        say(_NO_MODEL)
+    elif pinned:
+        say(f"Model {live} is live, and pinned until `clickloom models unpin`.")
+    else:
+        say(f"Model {live} is live, until training publishes a better one.")
+
+
+@app.command("list")
+def list_(context: typer.Context, as_json: Json = False) -> None:
+    """Show the versions that are kept, with their held-out quality."""
+    registry, cards = _registry(context), []
+    for version in registry.versions():
+        try:
+            cards.append(registry.card(version))
+        except ClickloomError as error:
+            note(str(error))
+    live = registry.live_version()
+    if as_json:
+        print_json({"live": live, "pinned": registry.pinned(), "models": cards})
+        return
+    rows = [
+        (
+            card.version,
+            "live" if card.version == live else "",
+            _moment(card.created.timestamp() * 1e6),
+            card.data.rows,
+            *map(card.metrics.get, _MEASURES),
+        )
+        for card in cards
+    ]
+    if rows:
+        print_table(rows, ("version", "", "published", "rows", "AUC", "entropy", "calibration"))
+    _show_live(registry, as_json)
+
+
+@app.command()
+def show(context: typer.Context, version: Version = None, as_json: Json = False) -> None:
+    """Show a version's data, quality and settings; by default the live one's."""
+    registry = _registry(context)
+    live = registry.live_version()
+    if (version := live if version is None else version) is None:
+        raise ClickloomError(_NO_MODEL)
+    card = registry.card(version)
+    if as_json:
+        print_json(msgspec.structs.asdict(card) | {"live": version == live})
+        return
+    facts = {
+        "version": version,
+        "live": version == live,
+        "published": _moment(card.created.timestamp() * 1e6),
+        "fitted to": f"{card.data.rows:,} impressions with {card.data.clicks:,} clicks",
+        "from": _moment(card.data.first_us),
+        "until": _moment(card.data.last_us),
+    }
+    measures = {name.replace("_", " "): value for name, value in card.metrics.items()}
+    settings = {
+        f"{table}.{name}": msgspec.json.encode(value).decode()
+        for table, values in card.settings.items()
+        for name, value in values.items()
+    }
+    print_table((facts | measures | settings).items())
+
+
+@app.command()
+def rollback(context: typer.Context, version: Version = None, as_json: Json = False) -> None:
+    """Make a version live; by default the one that was live before."""
+    registry = _registry(context)
+    registry.rollback(version)
+    _show_live(registry, as_json)
+
+
+@app.command()
+def pin(context: typer.Context, version: Version = None, as_json: Json = False) -> None:
+    """Keep a version live whatever is published; by default the live one."""
+    registry = _registry(context)
+    registry.pin(version)
+    _show_live(registry, as_json)
+
+
+@app.command()
+def unpin(context: typer.Context, as_json: Json = False) -> None:
+    """Let the next published version go live."""
+    registry = _registry(context)
+    registry.unpin()
+    _show_live(registry, as_json)

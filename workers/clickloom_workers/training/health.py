@@ -1,0 +1,79 @@
+"""How training and the live model are doing. Reading this loads no numerical library."""
+
+import fcntl
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+
+from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.project import Project
+from clickloom_workers.training.result import TrainResult
+
+FORMAT = 1
+_KEPT = 200
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    finished: datetime
+    seconds: float
+    result: TrainResult | None = None
+    error: str | None = None  # why there is no result
+
+
+class LiveQuality(msgspec.Struct, frozen=True, kw_only=True):
+    """A model's measures on impressions that it was not fitted to, once their labels closed."""
+
+    version: int
+    start_us: int
+    stop_us: int
+    impressions: int
+    clicks: int
+    auc: float | None
+    log_loss: float | None
+    normalized_entropy: float | None
+    calibration: float | None
+    # The features that moved most: the log odds that each now adds, over what it did in training.
+    drift: dict[str, float]
+
+
+class Health(msgspec.Struct, frozen=True, kw_only=True):
+    """Oldest first."""
+
+    format: int = FORMAT
+    runs: tuple[Run, ...] = ()
+    quality: tuple[LiveQuality, ...] = ()
+
+
+def _folder(project: Project) -> Path:
+    return project.state / "training"
+
+
+def read_health(project: Project) -> Health:
+    """Empty if there is no readable record."""
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        health = msgspec.json.decode((_folder(project) / "health.json").read_bytes(), type=Health)
+        if health.format == FORMAT:
+            return health
+    return Health()
+
+
+def record(project: Project, entry: Run | LiveQuality) -> None:
+    """The caller holds the trainer's lock."""
+    health, name = read_health(project), "runs" if isinstance(entry, Run) else "quality"
+    health = msgspec.structs.replace(health, **{name: (*getattr(health, name), entry)[-_KEPT:]})
+    with replacing(_folder(project) / "health.json") as draft:
+        draft.write_bytes(msgspec.json.encode(health))
+
+
+@contextmanager
+def trainer_lock(project: Project) -> Iterator[None]:
+    """One run at a time on a project. Another waits its turn."""
+    _folder(project).mkdir(parents=True, exist_ok=True)
+    with (_folder(project) / "lock").open("ab") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        for draft in _folder(project).glob(".*.draft"):
+            draft.unlink()
+        yield

@@ -1,0 +1,92 @@
+"""Retraining on a schedule. One thread does each thing in turn, so runs cannot overlap."""
+
+import logging
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from threading import Event
+from typing import TypeVar
+
+from croniter import CroniterError, croniter
+from humanfriendly import InvalidTimespan
+
+from clickloom_featurestore.project import Project
+from clickloom_models.errors import ClickloomError
+from clickloom_models.units import Duration
+from clickloom_workers.training.health import LiveQuality
+from clickloom_workers.training.job import train
+from clickloom_workers.training.live import score_live
+from clickloom_workers.training.result import TrainResult
+
+Schedule = Callable[[float], float]  # from a Unix time to that of the next run after it
+_Result = TypeVar("_Result")
+_NAP_S = 60.0  # the wall clock may jump, so it is read again this often
+_log = logging.getLogger(__name__)
+
+
+def every(interval: str) -> Schedule:
+    """Counted from now."""
+    try:
+        seconds, origin = Duration(interval).us / 1e6, time.time()
+    except (InvalidTimespan, OverflowError):
+        seconds = 0
+    if seconds < 1:
+        raise ClickloomError(f'--every is {interval!r}. Give a second or more, such as "1h".')
+    return lambda now: now + seconds - (now - origin) % seconds
+
+
+def cron(expression: str) -> Schedule:
+    """In UTC."""
+
+    def following(now: float) -> float:
+        return float(croniter(expression, datetime.fromtimestamp(now, UTC)).get_next(float))
+
+    try:
+        following(time.time())
+    except CroniterError as error:
+        raise ClickloomError(
+            f"--cron is {expression!r}, which names no time ({error}). "
+            'Give minute, hour, day, month and weekday, such as "0 3 * * *".'
+        ) from error
+    return following
+
+
+def run_schedule(
+    project: Project,
+    schedule: Schedule,
+    stop: Event,
+    *,
+    at_once: bool,
+    on_result: Callable[[TrainResult], None] = lambda result: None,
+    on_quality: Callable[[LiveQuality], None] = lambda quality: None,
+) -> None:
+    """Train until `stop` is set, and score the live model between runs.
+
+    Times that pass during a run are skipped. A run that fails is logged, and the next goes ahead.
+    """
+    score_s = project.settings.train.score_every.us / 1e6 or float("inf")
+    train_at = time.time() if at_once else schedule(time.time())
+    score_at = time.time() + score_s
+    while not stop.wait(max(min(min(train_at, score_at) - time.time(), _NAP_S), 0)):
+        if time.time() >= train_at:
+            _attempt("Training", train, project, on_result)
+            train_at = schedule(time.time())
+        elif time.time() >= score_at:
+            _attempt("Scoring the live model", score_live, project, on_quality)
+            score_at = time.time() + score_s
+
+
+def _attempt(
+    name: str,
+    job: Callable[[Project], _Result | None],
+    project: Project,
+    report: Callable[[_Result], None],
+) -> None:
+    try:
+        result = job(project)
+    except Exception as error:
+        is_foreseen = isinstance(error, ClickloomError | OSError)
+        _log.error("%s failed, and will be tried again: %s", name, error, exc_info=not is_foreseen)
+    else:
+        if result is not None:
+            report(result)
