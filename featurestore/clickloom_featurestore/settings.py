@@ -49,7 +49,7 @@ class KafkaSettings(Section, frozen=True):
         str, Meta(description="Holds clicks; may be the same topic", min_length=1)
     ] = "clicks"
     client: Annotated[
-        dict[str, object], Meta(description="Passed to librdkafka as it is (SASL, TLS)")
+        dict[str, Any], Meta(description="Passed to librdkafka as it is (SASL, TLS)")
     ] = field(default_factory=dict)
 
 
@@ -72,6 +72,11 @@ class JoinSettings(Section, frozen=True):
             raise ValueError('window must be a length of time, such as "30m"')
         if self.memory.bytes < 1 << 20:
             raise ValueError("memory must be at least 1MiB")
+
+    @property
+    def table_bytes(self) -> int:
+        """The ids, the catalogue and the recent impressions each get this much."""
+        return self.memory.bytes // 3
 
 
 class CounterSettings(Section, frozen=True):

@@ -30,10 +30,10 @@ def read_topic(broker, topic, isolation="read_committed"):
     return values
 
 
-def produce_lines(broker, messages):
+def produce_lines(broker, messages, extra=None):
     """Send (topic, value) pairs, spread over the partitions."""
     settings = {"bootstrap.servers": broker.bootstrap_servers, "enable.idempotence": True}
-    producer = Producer(settings | {"queue.buffering.max.messages": 0})
+    producer = Producer(settings | {"queue.buffering.max.messages": 0} | (extra or {}))
     for number, (topic, value) in enumerate(messages):
         producer.produce(topic, value, str(number))
     assert producer.flush(60) == 0

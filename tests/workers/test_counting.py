@@ -40,12 +40,11 @@ def test_counters_log_and_history_equal_the_reference(
 
 
 def test_a_table_a_tenth_of_the_state_gives_the_same(make_project, market_file, market_events):
-    project = make_project({"counters.memory": "300KiB", "join.memory": "1MiB"})
+    project = make_project({"counters.memory": "256KiB", "join.memory": "1MiB"})
     reference = Reference(market_events, project.settings)
-    keys = {
-        reference.key(name, row) for row in reference.impressions for name in reference.families
-    }
-    assert len(keys) * CELL.itemsize > 10 * project.settings.counters.memory.bytes
+    rows, families = reference.impressions, reference.families
+    cells = {(reference.key(name, row), row["position"]) for row in rows for name in families}
+    assert len(cells) * CELL.itemsize > 10 * project.settings.counters.memory.bytes
     lines = market_file.read_bytes().splitlines()
     with project.writer_lock(), open_pipeline(project) as pipeline:
         pipeline.process(MessageDecoder(project.settings).decode(lines, str, None))

@@ -69,7 +69,7 @@ def test_worker_killed_again_and_again_ends_like_an_undisturbed_run(
     undisturbed, make_project, start, broker
 ):
     path, reference, tallies = undisturbed
-    topic = broker.create_topic(1)
+    topic = broker.create_topic(3)
     project, chance = make_project(TIGHT | kafka_settings(broker, topic, topic)), random.Random(2)
     lines = path.read_bytes().splitlines()
     size = len(lines) // 5 + 1

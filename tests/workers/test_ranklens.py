@@ -4,13 +4,13 @@ import gzip
 
 import polars as pl
 import pytest
-from clickloom_workers.training.job import train
 from feast import FeatureStore
 from sklearn.metrics import roc_auc_score
 
 from clickloom_workers.jobs.export import export
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.init import init_project
+from clickloom_workers.training.job import train
 from tests.conftest import new_project, public_data, read_events, wait_until, write_lines
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.verify import logged_impressions
@@ -77,7 +77,7 @@ def test_model_fitted_before_the_split_ranks_the_rest(events_file, make_project,
 def test_worker_gives_the_same_counters_while_feast_watches_them_rise(
     ingested, events_file, broker, make_project, start
 ):
-    topic = broker.create_topic(1)  # one partition, so that each ad comes before its impressions
+    topic = broker.create_topic(4)
     project = init_project(make_project(SETTINGS | kafka_settings(broker, topic, topic)).folder)
     lines, store = (
         gzip.decompress(events_file.read_bytes()).splitlines(),

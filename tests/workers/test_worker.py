@@ -1,12 +1,16 @@
 import json
 import signal
+from threading import Event
 
 import pytest
 from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from clickloom_featurestore.matrix import MatrixReader
-from tests.conftest import clickloom, wait_until
+from clickloom_workers.jobs.worker import run_worker
+from clickloom_workers.simulator.market import Market
+from clickloom_workers.simulator.output import write_events
+from tests.conftest import clickloom, read_events, wait_until
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches
@@ -94,3 +98,15 @@ def test_recreated_topic_stops_the_worker(broker, admin, one_topic):
 
 def test_worker_without_a_broker_setting_says_so(make_project):
     assert "bootstrap_servers" in clickloom(make_project().folder, "worker", check=False).stderr
+
+
+def test_backlog_of_pages_waits_for_the_ads_in_other_partitions(broker, make_project, tmp_path):
+    write_events(Market(8000, seed=2), tmp_path / "pages.jsonl", layout="requests")
+    topic, lines = broker.create_topic(5), (tmp_path / "pages.jsonl").read_bytes().splitlines()
+    produce_lines(broker, ((topic, line) for line in lines), {"batch.size": 4096})
+    small_fetches = {"kafka.client.max_partition_fetch_bytes": 4096, "join.memory": "3MiB"}
+    project = make_project(kafka_settings(broker, topic, topic) | small_fetches)
+    run_worker(project, Event(), until_caught_up=True)
+    reference = Reference(read_events(tmp_path / "pages.jsonl"), project.settings)
+    assert_log_matches(project, reference)
+    assert project.manifest().tallies.duplicates == 0

@@ -5,8 +5,9 @@ from enum import IntEnum
 
 import polars as pl
 
-from clickloom_featurestore.families import text_fields
+from clickloom_featurestore.families import hashed_fields, text_fields
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
+from clickloom_featurestore.settings import Settings
 
 
 class Kind(IntEnum):
@@ -33,9 +34,18 @@ def event_schema(attributes: tuple[str, ...]) -> pl.Schema:
     return pl.Schema({**numbers, **dict.fromkeys(text_fields(attributes), pl.String)})
 
 
+def batch_limit(settings: Settings) -> int:
+    """The most events that one commit takes: they must all fit in half of a join table."""
+    cells = settings.join.table_bytes // 32
+    return min(cells // (2 * len(hashed_fields(settings.attributes))), 1 << 16)
+
+
 @dataclass(frozen=True, slots=True)
 class Batch:
-    """Records that are committed together, with the position of their source after them."""
+    """Records that are committed together, with the position of their source after them.
+
+    Events are applied in the order given.
+    """
 
     events: pl.DataFrame
     rejects: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=REJECT_SCHEMA))

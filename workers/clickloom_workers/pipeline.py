@@ -22,7 +22,7 @@ from clickloom_featurestore.log.tables import CATALOGUE, CLICKS, DEAD_LETTERS, I
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_models.text.tokens import AdTexts
-from clickloom_workers.events import Batch
+from clickloom_workers.events import Batch, batch_limit
 from clickloom_workers.stages.embed import Embed
 from clickloom_workers.stages.join import Join
 from clickloom_workers.stages.store import Store
@@ -49,6 +49,7 @@ class _Lane:
 class Pipeline:
     def __init__(self, project: Project, resources: ExitStack, most_events: int | None) -> None:
         project.manifest()
+        self._limit = batch_limit(project.settings)
         self._writer = resources.enter_context(LogWriter(project.log, project.settings.shape()))
         self._join = Join(project, self._writer, resources, most_events)
         self._store = Store(project, resources, most_events)
@@ -61,11 +62,9 @@ class Pipeline:
 
     def process(self, batch: Batch) -> None:
         """Commit a batch. An empty one only lets time pass."""
-        events, limit = batch.events, self._join.batch_limit
-        if not (events["time_us"] * 4 + events["kind"]).is_sorted():
-            events = events.sort("time_us", "kind", maintain_order=True)
-        # The source's position goes with the last part. After a crash before it, the earlier
-        # parts are read again and dropped as duplicates.
+        events, limit = batch.events, self._limit
+        # Sources keep to the limit where they can. Else their position goes with the last part,
+        # and after a crash before it, the earlier parts are dropped as duplicates.
         while len(events) > limit:
             self._commit(Batch(events.head(limit)), events.head(limit))
             events = events.slice(limit)

@@ -38,7 +38,7 @@ def claim_folder(folder: Path) -> Path:
 
 
 def ranked_page(project: Project) -> Page:
-    """The commonest query of several words, its commonest ads and its keenest user, through Feast."""
+    """A common query with its commonest ads and user, as Feast serves them."""
     from feast import FeatureStore
 
     def commonest(rows: pl.DataFrame, *columns: str) -> pl.DataFrame:

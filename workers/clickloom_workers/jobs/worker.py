@@ -7,7 +7,7 @@ from threading import Event
 from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
-from clickloom_workers.kafka.source import SOURCE, KafkaSource
+from clickloom_workers.kafka.source import KafkaSource
 from clickloom_workers.pipeline import open_pipeline
 
 _REPORT_SECONDS = 5.0
@@ -24,9 +24,8 @@ def run_worker(
     """Consume until `stop` is set, and return what this run added."""
     with project.writer_lock():
         before = project.manifest()
-        saved = {} if reset_offsets else before.sources.get(SOURCE, {})
         with (
-            closing(KafkaSource(project.settings, saved, before.newest_us, format)) as source,
+            closing(KafkaSource(project.settings, before, format, reset_offsets)) as source,
             open_pipeline(project) as pipeline,
             closing(ahead(source.batches(stop, until_caught_up))) as batches,
         ):
@@ -34,7 +33,7 @@ def run_worker(
             for batch in batches:
                 pipeline.process(batch)
                 if time.monotonic() > reported_s + _REPORT_SECONDS:
-                    source.report(pipeline.manifest.sources.get(SOURCE, {}))
+                    source.report(pipeline.manifest)
                     reported_s = time.monotonic()
-            source.report(pipeline.manifest.sources.get(SOURCE, {}))
+            source.report(pipeline.manifest)
         return pipeline.manifest.tallies.plus(before.tallies, -1)

@@ -1,42 +1,92 @@
-"""Connecting to the brokers."""
+"""Connecting to the brokers, and taking messages from them."""
 
 import logging
-from typing import Any
+import time
+from collections.abc import Callable
+from itertools import filterfalse
+from typing import Any, TypeVar
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
+from confluent_kafka.admin import AdminClient
 
 from clickloom_featurestore.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
 
+_BATCH_MESSAGES = 32_768
+_BATCH_BYTES = 32 << 20
+_BATCH_S = 0.2
+_TUNING = {"fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100}
+# Exactly-once rests on these, so kafka.client cannot change them.
+_CONSUMER = {
+    "enable.auto.commit": False,
+    "enable.auto.offset.store": False,
+    "enable.partition.eof": True,
+    "auto.offset.reset": "error",
+}
+_DENIED = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
+_Client = TypeVar("_Client")
+_log = logging.getLogger("kafka")
 
-def client_config(settings: KafkaSettings, defaults: dict[str, Any]) -> dict[str, Any]:
-    """librdkafka's settings: our defaults, then the user's."""
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads an unquoted `sasl.username` as nested tables. A variable has `_` for `.`."""
+    flat: dict[str, Any] = {}
+    for name, value in table.items():
+        key = prefix + (name if "." in name else name.replace("_", "."))
+        flat |= _dotted(value, f"{key}.") if isinstance(value, dict) else {key: value}
+    return flat
+
+
+def _open(
+    kind: Callable[[dict[str, Any]], _Client],
+    settings: KafkaSettings,
+    defaults: dict[str, Any],
+    required: dict[str, Any],
+) -> _Client:
     if not settings.bootstrap_servers:
         raise ClickloomError(
             "No broker is set. Put bootstrap_servers under [kafka] in clickloom.toml, "
             "or set CLICKLOOM_KAFKA__BOOTSTRAP_SERVERS."
         )
-    ours = {"bootstrap.servers": settings.bootstrap_servers, "logger": logging.getLogger("kafka")}
-    return ours | defaults | dict(_dotted(settings.client))
-
-
-def _dotted(table: dict[str, Any], prefix: str = "") -> list[tuple[str, Any]]:
-    """TOML reads an unquoted `sasl.username` as nested tables. A variable has `_` for `.`."""
-    pairs: list[tuple[str, Any]] = []
-    for name, value in table.items():
-        key = prefix + (name if "." in name else name.replace("_", "."))
-        pairs += _dotted(value, f"{key}.") if isinstance(value, dict) else [(key, value)]
-    return pairs
-
-
-def open_producer(settings: KafkaSettings) -> Producer:
-    """A producer that has reached the brokers."""
+    base = {"bootstrap.servers": settings.bootstrap_servers, "logger": _log}
     try:
-        producer = Producer(client_config(settings, {"linger.ms": 20, "enable.idempotence": True}))
-        producer.list_topics(timeout=10)
+        return kind(base | defaults | _dotted(settings.client) | required)
     except KafkaException as error:
-        raise ClickloomError(
-            f"Cannot use Kafka at {settings.bootstrap_servers}: {error.args[0].str()}. "
-            "Check kafka.bootstrap_servers and kafka.client."
-        ) from error
-    return producer
+        raise ClickloomError(f"kafka.client was refused: {error.args[0].str()}") from error
+
+
+def open_admin(settings: KafkaSettings) -> AdminClient:
+    return _open(AdminClient, settings, {}, {})
+
+
+def open_consumer(
+    settings: KafkaSettings, group: str, defaults: dict[str, Any] | None = None
+) -> Consumer:
+    return _open(Consumer, settings, _TUNING | (defaults or {}), _CONSUMER | {"group.id": group})
+
+
+def open_producer(settings: KafkaSettings, required: dict[str, Any] | None = None) -> Producer:
+    required = {"enable.idempotence": True} | (required or {})
+    return _open(Producer, settings, {"linger.ms": 10}, required)
+
+
+def poll(consumer: Consumer, at_once: int = 2048) -> tuple[list[Message], list[Message]]:
+    """A batch's worth of messages, or what a moment brings; and the notices among them."""
+    polled: list[Message] = []
+    deadline_s, size = time.monotonic() + _BATCH_S, 0
+    while len(polled) < _BATCH_MESSAGES and size < _BATCH_BYTES:
+        # Past the deadline, this takes only what has been fetched already.
+        some = consumer.consume(at_once, max(deadline_s - time.monotonic(), 0))
+        polled += some
+        size += sum(map(len, some))
+        if len(some) < at_once:
+            break
+    notices = list(filter(Message.error, polled))
+    return (list(filterfalse(Message.error, polled)) if notices else polled), notices
+
+
+def raise_if_final(error: KafkaError) -> None:
+    """Other errors pass: librdkafka retries until the brokers are back."""
+    if error.fatal() or error.code() in _DENIED:
+        raise ClickloomError(f"Kafka stopped the worker: {error.str()}")
+    _log.warning("%s", error.str())

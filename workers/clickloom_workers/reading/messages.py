@@ -1,10 +1,12 @@
 """Messages of a topic to a batch of events."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 
 from clickloom_featurestore.settings import Settings
+from clickloom_models.jit import Array
 from clickloom_workers.events import Batch, Kind
 from clickloom_workers.reading.decoding import Decoder, rejects_of
 from clickloom_workers.reading.faults import Fault
@@ -13,6 +15,14 @@ from clickloom_workers.reading.layouts import layout_of
 from clickloom_workers.reading.limits import MAX_RECORD_BYTES
 
 _EMPTY = Fault("empty message", "the message is empty. Send one JSON object in each message.")
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class DecodedMessages(Batch):
+    """With the index of the message behind each reject and each ignored record."""
+
+    rejected_at: Array
+    ignored_at: Array
 
 
 class MessageDecoder:
@@ -25,7 +35,7 @@ class MessageDecoder:
 
     def decode(
         self, values: list[bytes | None], place: Callable[[int], str], default_kind: Kind | None
-    ) -> Batch:
+    ) -> DecodedMessages:
         """The events have one more column, `record`: the index of their message in `values`.
 
         `place` names a message by that index. `default_kind` is for records with no type.
@@ -35,13 +45,19 @@ class MessageDecoder:
         decoded = self._decoder.decode(
             records, lambda numbers: [place(number) for number in numbers.tolist()], default_kind
         )
-        faults, ignored = decoded.faults, len(decoded.ignored)
+        faults, ignored = decoded.faults, decoded.ignored.tolist()
         if len(records.numbers) + len(records.faults) < len(values):
             for number in np.setdiff1d(np.arange(len(values)), records.numbers).tolist():
                 if values[number] is None:
-                    ignored += 1
+                    ignored.append(number)
                 else:
                     faults.setdefault(number, _EMPTY)
         rejects = rejects_of(faults, place, lambda at: (values[at] or b"")[:MAX_RECORD_BYTES])
         decoded.events.drop_in_place("ordinal")
-        return Batch(decoded.events, rejects, ignored)
+        return DecodedMessages(
+            decoded.events,
+            rejects,
+            len(ignored),
+            rejected_at=np.array(sorted(faults), np.int64),
+            ignored_at=np.array(ignored, np.int64),
+        )

@@ -42,7 +42,7 @@ class Join:
         self._fields = hashed_fields(settings.attributes)
         self._columns = ("time_us", "id", "position", *text_fields(settings.attributes))
         memory, shared = (
-            settings.join.memory.bytes // 3,
+            settings.join.table_bytes,
             shared_folder(settings.counters.shared_folder),
         )
         cells_each = len(self._fields)  # no event needs more, in either store
@@ -58,13 +58,12 @@ class Join:
             closing(CatalogueWriter(project.catalogue, catalogue))
         )
         self._stores = {LEDGER_REDO: ledger, CATALOGUE_REDO: catalogue}
-        self.batch_limit = len(catalogue.table.cells) // (2 * cells_each)
         for table, store in self._stores.items():
             redo(store, writer.log, table)
             store.publish()
 
     def join(self, events: pl.DataFrame) -> Facts:
-        """Take at most `batch_limit` events, in order of time and kind."""
+        """Take at most `batch_limit` events."""
         entered = self._ledger.enter(events)
         is_ad = events["kind"].to_numpy() == Kind.AD
         kept = is_ad | (entered.ids != 0)

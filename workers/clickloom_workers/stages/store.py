@@ -50,7 +50,7 @@ class Store:
         )
         self._counters = Counters(self._layout, self.cells)
         self._recent: deque[_Recent] = deque()
-        self._spare_bytes = settings.join.memory.bytes // 3
+        self._spare_bytes = settings.join.table_bytes
         self._keep_us = 2 * settings.join.window.us + settings.join.lateness.us
         with open_log(self._log) as log:
             position = self.cells.position

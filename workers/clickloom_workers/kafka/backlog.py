@@ -1,0 +1,67 @@
+"""Decoded messages that wait their turn, so that partitions are merged in event time.
+
+A consumer that is catching up gets a long run of one partition, then of another. Passed on as they
+come, impressions would overtake the catalogue entries that complete them.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.log.tables import REJECT_SCHEMA
+from clickloom_models.jit import Array
+from clickloom_workers.events import Batch
+from clickloom_workers.reading.messages import DecodedMessages
+
+# `turn_us` never falls within a lane (a partition), so what is released is a prefix of each.
+MESSAGE = np.dtype([("lane", "i8"), ("offset", "i8"), ("turn_us", "i8"), ("newest_us", "i8")])
+
+
+class Released(NamedTuple):
+    batch: Batch
+    messages: Array
+
+
+class Backlog:
+    def __init__(self, schema: pl.Schema) -> None:
+        self.messages = np.zeros(0, MESSAGE)
+        self._schema = schema
+        self._events = pl.DataFrame(schema=schema)
+        self._rejects = pl.DataFrame(schema=REJECT_SCHEMA)
+        # Which message each event, reject and ignored record came from.
+        self._owners = [np.zeros(0, np.int64)] * 3
+
+    def hold(self, messages: Array, decoded: DecodedMessages) -> None:
+        owners = decoded.events["record"].to_numpy(), decoded.rejected_at, decoded.ignored_at
+        self._owners = [
+            np.concatenate((held, len(self.messages) + new))
+            for held, new in zip(self._owners, owners, strict=True)
+        ]
+        self.messages = np.concatenate((self.messages, messages))
+        self._events = pl.concat([self._events, decoded.events.select(*self._schema)])
+        self._rejects = pl.concat([self._rejects, decoded.rejects])
+
+    def release(self, bound_us: int, most_events: int) -> Released:
+        """Whole messages whose turn has come, their events in order of time and kind."""
+        due = np.flatnonzero(self.messages["turn_us"] <= bound_us)
+        if len(self._events) > most_events:
+            due = due[np.argsort(self.messages["turn_us"][due], kind="stable")]
+            sizes = np.bincount(self._owners[0], minlength=len(self.messages))[due]
+            due = due[: max(np.count_nonzero(sizes.cumsum() <= most_events), 1)]
+        chosen = np.zeros(len(self.messages), bool)
+        chosen[due] = True
+        events, rejects, ignored = (np.flatnonzero(chosen[owners]) for owners in self._owners)
+        rank = self._events["time_us"].to_numpy() * 4 + self._events["kind"].to_numpy()
+        events = events[np.argsort(rank[events], kind="stable")]
+        batch = Batch(self._events[events], self._rejects[rejects], len(ignored))
+        released = Released(batch, self.messages[chosen])
+        self.keep(~chosen)
+        return released
+
+    def keep(self, kept: Array) -> None:
+        events, rejects, _ = (kept[owners] for owners in self._owners)
+        self._events, self._rejects = self._events.filter(events), self._rejects.filter(rejects)
+        renumbered = kept.cumsum() - 1
+        self._owners = [renumbered[owners[kept[owners]]] for owners in self._owners]
+        self.messages = self.messages[kept]

@@ -1,0 +1,40 @@
+"""How far each partition has come in event time, and what follows from that."""
+
+from collections.abc import Iterable
+
+import msgspec
+
+from clickloom_featurestore.log.reader import END_OF_TIME_US
+
+Partition = tuple[str, int]
+
+
+class Mark(msgspec.Struct, array_like=True):
+    read_us: int = 0  # the newest event fetched
+    released_us: int = 0  # the newest event passed on
+    behind: bool = True  # the broker has more
+    held: int = 0  # records fetched and not passed on
+
+
+def release_bound_us(marks: Iterable[Mark]) -> int:
+    """Every event up to this time has been fetched from these partitions."""
+    return min((mark.read_us for mark in marks if mark.behind), default=END_OF_TIME_US)
+
+
+class Watermark:
+    """The slowest partition's event time, less the allowed lateness.
+
+    A partition with nothing to fetch does not hold it back; one that is behind does. When none has
+    anything to fetch, it advances with the clock. It is not kept, so that is only provisional.
+    """
+
+    def __init__(self, lateness_us: int, newest_us: int, now_s: float) -> None:
+        self._lateness_us = lateness_us
+        self._newest_us, self._newest_at_s = newest_us, now_s
+
+    def time_us(self, marks: list[Mark], now_s: float) -> int:
+        if (newest_us := max(mark.released_us for mark in marks)) > self._newest_us:
+            self._newest_us, self._newest_at_s = newest_us, now_s
+        idle_us = self._newest_us + round((now_s - self._newest_at_s) * 1e6)
+        unfinished = (mark.released_us for mark in marks if mark.behind or mark.held)
+        return min(unfinished, default=idle_us) - self._lateness_us

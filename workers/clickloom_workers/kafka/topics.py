@@ -1,0 +1,51 @@
+"""Watching the input topics for new partitions, without ever waiting for the brokers."""
+
+import logging
+import time
+from typing import Any
+
+from confluent_kafka import KafkaException, TopicCollection
+from confluent_kafka.admin import AdminClient
+
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.kafka.marks import Partition
+
+_EVERY_S = 5.0
+_log = logging.getLogger(__name__)
+
+
+class TopicWatch:
+    def __init__(self, admin: AdminClient, topics: set[str], ids: dict[str, str]) -> None:
+        """`ids` are those that the topics had when they were last read."""
+        self.ids = dict(ids)
+        self.partitions: set[Partition] = set()
+        self._admin, self._topics = admin, topics
+        self._asked: dict[str, Any] = {}
+        self._asked_at_s = -_EVERY_S
+
+    @property
+    def found_all(self) -> bool:
+        return {topic for topic, _ in self.partitions} == self._topics
+
+    def refresh(self) -> None:
+        self._admin.poll(0)
+        for topic, answer in list(self._asked.items()):
+            if answer.done():
+                del self._asked[topic]
+                try:
+                    self._note(answer.result())
+                except KafkaException as error:
+                    _log.warning("Waiting for topic %s: %s", topic, error.args[0].str())
+        if not self._asked and time.monotonic() > self._asked_at_s + _EVERY_S:
+            self._asked_at_s, names = time.monotonic(), TopicCollection(list(self._topics))
+            self._asked = self._admin.describe_topics(names, request_timeout=_EVERY_S)
+
+    def _note(self, description: Any) -> None:
+        topic, topic_id = description.name, str(description.topic_id)
+        if self.ids.setdefault(topic, topic_id) != topic_id:
+            raise ClickloomError(
+                f"Topic {topic} is not the one that this state was read from: it was recreated, or "
+                "this is another cluster. To read it from its start, run `clickloom worker "
+                "--reset-offsets`; impressions already counted are dropped as duplicates."
+            )
+        self.partitions |= {(topic, each.id) for each in description.partitions}
