@@ -24,6 +24,7 @@ from clickloom_models.jit import Array
 from clickloom_models.text.tokens import AdTexts
 
 SNAPSHOT_INTERVAL_S = 60.0
+_ROWS_PER_WRITE = 1 << 14
 _LIVE = "live.matrix"
 _GENERATION = "writer.lock"
 
@@ -93,15 +94,18 @@ class MatrixWriter:
         if saved:
             self._reserve(len(saved.arrays["words"]))
             self._cursor = matrix_snapshots.restore(saved, self.model)
+        else:
+            self.model.start()
         draft.replace(self._folder / _LIVE)
         self._lock.write(b"+")
-        self._saved_at, self._unsaved = time.monotonic(), False
+        self._saved_at, self._unsaved = time.monotonic(), not saved and len(self.model) > 0
 
     def _allocate(self, name: str, first: int, last: int) -> None:
         """Write the zeros out: a full disk is an error here, but SIGBUS through the mapping."""
         size = self._mapped.arrays[name][:1].nbytes
         self._file.seek(self._mapped.offsets[name] + first * size)
-        self._file.write(bytes((last - first) * size))
+        for row in range(first, last, _ROWS_PER_WRITE):
+            self._file.write(bytes(min(last - row, _ROWS_PER_WRITE) * size))
         self._file.flush()
 
     def _reserve(self, rows: int) -> None:

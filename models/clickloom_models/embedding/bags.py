@@ -5,31 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from clickloom_models.embedding.lanes import LANES, add_product, load, spread, store, total
-from clickloom_models.embedding.state import VECTOR, State
+from clickloom_models.embedding.state import VECTOR
 from clickloom_models.embedding.vocabulary import find_row
 from clickloom_models.jit import Array, kernel, prefetch, step
 from clickloom_models.text.tokens import FIRST_TOKEN, HASH, Words
 
 QUERY, TITLE, DESCRIPTION = range(3)
 _UNRESOLVED = -1
-
-
-class Matrix(NamedTuple):
-    """What scoring needs of a `State`. Always read-only, so that kernels compile once."""
-
-    header: Array
-    shared: Array
-    buckets: Array
-    links: Array
-    words: Array
-    vectors: Array
-
-    @classmethod
-    def of(cls, state: State) -> "Matrix":
-        views = [getattr(state, name).view() for name in cls._fields]
-        for view in views:
-            view.flags.writeable = False
-        return cls(*views)
 
 
 class Bags(NamedTuple):
@@ -41,13 +23,14 @@ class Bags(NamedTuple):
 
 
 @kernel
-def find_bags(matrix: Matrix, query: Words, title: Words, description: Words) -> tuple[Array, ...]:
+def find_bags(
+    buckets: Array, links: Array, owners: Array, query: Words, title: Words, description: Words
+) -> tuple[Array, ...]:
     """The fields of `Bags`. Each text in use is looked up once."""
     parts = (query, title, description)
     most = len(query.tokens) + len(title.tokens) + len(description.tokens)
     spans = np.empty((len(query.text_of), 3, 2), np.int32)
     rows, words, count = np.empty(most, np.int32), np.empty(most, np.int64), 0
-    buckets, links, owners = matrix.buckets, matrix.links, matrix.words
     for part in range(3):
         text_of, bounds, tokens, _ = parts[part]
         known = np.empty((len(bounds), 2), np.int32)
@@ -77,25 +60,39 @@ def still_owned(bags: Bags, owners: Array, impression: int) -> bool:
 
 
 @step
-def prefetch_rows(bags: Bags, vectors: Array, impression: int) -> None:
-    if impression < len(bags.spans):
-        width = vectors.shape[1]
-        for part in range(3):
-            for at in range(bags.spans[impression, part, 0], bags.spans[impression, part, 1]):
-                for block in range(0, width, 2 * LANES):  # the hardware fetches lines in pairs
-                    prefetch(vectors, bags.rows[at] * width + block)
+def prefetch_row(vectors: Array, row: int) -> None:
+    for block in range(0, vectors.shape[1], LANES):
+        prefetch(vectors, row * vectors.shape[1] + block)
 
 
 @step
-def mean_row(vectors: Array, rows: Array, start: int, stop: int, out: Array, into: int) -> None:
-    """`out[into]` becomes the mean of whole rows, scalars included; zero if there are none."""
+def prefetch_rows(bags: Bags, vectors: Array, impression: int) -> None:
+    if impression < len(bags.spans):
+        for part in range(3):
+            for at in range(bags.spans[impression, part, 0], bags.spans[impression, part, 1]):
+                prefetch_row(vectors, bags.rows[at])
+
+
+@step
+def gather_rows(bags: Bags, impression: int, out: Array) -> int:
+    """List the rows of the query's words, then the ad's. Returns how many."""
+    count = 0
+    for part in range(3):
+        for at in range(bags.spans[impression, part, 0], bags.spans[impression, part, 1]):
+            out[count] = bags.rows[at]
+            count += 1
+    return count
+
+
+@step
+def pool(vectors: Array, rows: Array, share: float, out: Array, into: int) -> None:
+    """`out[into]` becomes `share` times the sum of whole rows, scalars included."""
     width = vectors.shape[1]
-    share = spread(1 / max(stop - start, 1))
     for block in range(0, width, LANES):
-        mean = spread(0)
-        for at in range(start, stop):
-            mean = add_product(mean, share, load(vectors, rows[at] * width + block))
-        store(out, into * width + block, mean)
+        pooled = spread(0)
+        for at in range(len(rows)):
+            pooled = add_product(pooled, spread(share), load(vectors, rows[at] * width + block))
+        store(out, into * width + block, pooled)
 
 
 @step

@@ -3,13 +3,12 @@
 import numpy as np
 
 from clickloom_models.embedding.bags import (
-    DESCRIPTION,
     QUERY,
-    TITLE,
     Bags,
     add_scaled,
     clear,
     dot,
+    gather_rows,
     prefetch_rows,
     sigmoid,
     still_owned,
@@ -19,17 +18,6 @@ from clickloom_models.embedding.optimizer import Rule, move_vector
 from clickloom_models.embedding.state import State
 from clickloom_models.jit import Array, kernel, step
 from clickloom_models.text.tokens import MAX_WORDS
-
-
-@step
-def _gather(bags: Bags, row: int, words: Array) -> int:
-    """List the rows of the query's words, then the ad's."""
-    count = 0
-    for part in (QUERY, TITLE, DESCRIPTION):
-        for at in range(bags.spans[row, part, 0], bags.spans[row, part, 1]):
-            words[count] = bags.rows[at]
-            count += 1
-    return count
 
 
 @step
@@ -52,12 +40,13 @@ def _find_gradients(
 @kernel
 def train_jiwv(state: State, rule: Rule, bags: Bags, labels: Labels, shared: Array) -> None:
     vectors, words = state.vectors, np.empty(3 * MAX_WORDS, np.int32)
+    duals, owners = state.duals, state.words
     gradients = np.empty((len(words), vectors.shape[1]), np.float32)
     for row in range(len(bags.spans)):
         prefetch_rows(bags, vectors, row + 1)
         asked = bags.spans[row, QUERY, 1] - bags.spans[row, QUERY, 0]
-        count = _gather(bags, row, words)
-        if not 0 < asked < count or not still_owned(bags, state.words, row):
+        count = gather_rows(bags, row, words)
+        if not 0 < asked < count or not still_owned(bags, owners, row):
             continue
         clicked, position = labels.clicked[row], labels.positions[row]
         weight = 1.0 if clicked else rule.negative_weight
@@ -65,6 +54,6 @@ def train_jiwv(state: State, rule: Rule, bags: Bags, labels: Labels, shared: Arr
         error = _find_gradients(vectors, words[:count], asked, offset, clicked, gradients)
         for word in range(count):
             norm = dot(gradients, word, gradients, word)
-            move_vector(state, rule, words[word], weight, gradients, word, norm)
-        if rule.offsets:
+            move_vector(vectors, duals, rule, words[word], weight, gradients[word], norm)
+        if rule.calibrated:
             move_offset(shared, position, weight * error)

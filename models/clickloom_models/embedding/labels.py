@@ -26,5 +26,5 @@ def offset_at(shared: Array, position: int) -> float:
 
 @step
 def move_offset(shared: Array, position: int, error: float) -> None:
-    move_scalar(shared, BIAS, error, OFFSET_RATE, 1.0)
-    move_scalar(shared, _slot(position), error, OFFSET_RATE, 1.0)
+    move_scalar(shared, BIAS, error, OFFSET_RATE)
+    move_scalar(shared, _slot(position), error, OFFSET_RATE)

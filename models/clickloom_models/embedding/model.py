@@ -2,28 +2,41 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 
-from clickloom_models.embedding.bags import Bags, find_bags
+from clickloom_models.embedding.bags import Bags
 from clickloom_models.embedding.jiwv import train_jiwv
 from clickloom_models.embedding.jmv import train_jmv
 from clickloom_models.embedding.labels import Labels
 from clickloom_models.embedding.lanes import raise_to
 from clickloom_models.embedding.optimizer import Rule
 from clickloom_models.embedding.options import EmbeddingOptions
-from clickloom_models.embedding.state import BATCHES, READY, TRAINED_UNTIL_US, State, power_of_two
+from clickloom_models.embedding.state import (
+    BATCHES,
+    CALIBRATED,
+    READY,
+    TRAINED_UNTIL_US,
+    VECTOR,
+    State,
+    power_of_two,
+)
+from clickloom_models.embedding.vector_file import read_vectors, write_vectors
 from clickloom_models.embedding.vocabulary import (
     CANDIDATES_PER_ROW,
     admit_words,
     count_words,
     random_starts,
 )
+from clickloom_models.embedding.word2vec import Sampling, noise_rows, train_word2vec
 from clickloom_models.embedding.word_vectors import WordVectors
+from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array, kernel
-from clickloom_models.text.tokens import AdTexts, TextColumn
+from clickloom_models.strings import Strings
+from clickloom_models.text.tokens import HASH, AdTexts, TextColumn
 
-KNOBS = [0.5, 0.1, 1.0, 0.1, 0, 0, 0, 0, 0, 0, 0, 0]
+START_LENGTH = 0.5  # of a new word's vector
 _ROWS_PER_THREAD = 256  # fewer are not worth starting one
 
 
@@ -36,36 +49,80 @@ def _mark_trained(header: Array, time_us: int) -> None:
 class Embedding(WordVectors):
     """`train` is `observe`, which one process may call, then `learn`, which any number may.
 
-    `reserve` is told how many rows are about to be in use.
+    Given a `state`, it works on those arrays, and tells `reserve` before it uses more rows.
+
+    >>> import polars as pl
+    >>> texts = AdTexts.of_frame(pl.DataFrame({"query": "watch", "title": ["clock", "sock"] * 50}))
+    >>> model = Embedding(EmbeddingOptions())
+    >>> model.train(texts, np.array([True, False] * 50), np.ones(100, np.int32))
+    >>> [word for word, _ in model.neighbors("watch", 2)]
+    ['watch', 'clock']
     """
 
     def __init__(
         self,
         options: EmbeddingOptions,
         state: State | None = None,
-        reserve: Callable[[int], None] = lambda rows: None,
+        reserve: Callable[[int], None] | None = None,
     ) -> None:
         super().__init__(State.in_memory(options) if state is None else state)
         self.options = options
         self.candidates = np.zeros(CANDIDATES_PER_ROW * power_of_two(options.capacity), np.int64)
         self._reserve = reserve
         self._rule = Rule(
-            float(options.learning_rate),
-            KNOBS[3],
-            float(options.l1),
-            float(options.negative_weight),
-            options.offsets,
-            options.window,
-            options.negatives,
-            np.array(KNOBS, np.float64),
+            dimension=options.dimension,
+            learning_rate=float(options.learning_rate),
+            l1=float(options.l1),
+            negative_weight=float(options.negative_weight),
+            calibrated=options.loss == "calibrated",
+            window=options.window,
+            negatives=options.negatives,
         )
+        if state is None:
+            self.start()
+
+    def start(self) -> None:
+        """Set up a state of zeros."""
+        self.state.header[CALIBRATED] = self.options.method == "jmv" and self._rule.calibrated
+        if self.options.vectors:
+            self._load(Path(self.options.vectors))
+
+    def _load(self, path: Path) -> None:
+        """Take the file's first words that the tokenizer can produce, as many as fit."""
+        frozen = self.options.method == "pretrained"
+        for batch in read_vectors(path, self.options.dimension):
+            column = TextColumn.of_distinct(Strings.of(batch.words), np.arange(len(batch.words)))
+            tokens, texts = column.whole_words()
+            starts = batch.vectors[texts]
+            if not frozen:
+                starts *= START_LENGTH / np.linalg.norm(starts, axis=1, keepdims=True).clip(1e-6)
+            self._admit(column, tokens, starts)
+            if len(self) == self.options.capacity:
+                break
+        if not len(self):
+            raise ClickloomError(f"{path} has only stop words and phrases. Give single words.")
+        self.state.header[READY] = frozen
+
+    def _admit(self, column: TextColumn, tokens: Array, starts: Array) -> None:
+        if self._reserve:
+            self._reserve(min(len(self) + len(tokens), self.options.capacity))
+        admit_words(self.state, column.words, tokens, starts, self.options.min_count)
 
     def train(
         self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array | None = None
     ) -> None:
         """One pass over the impressions. With one thread the result is deterministic."""
-        self.observe(texts.query, texts.title, texts.description)
+        taught = self._taught(texts, self._labels(texts, clicked, positions))
+        if len(taught):
+            self.observe(taught.query, taught.title, taught.description)
         self.learn(texts, clicked, positions, times_us)
+
+    def train_sentences(self, sentences: TextColumn) -> None:
+        """One pass of CBOW or skip-gram over plain text."""
+        self.observe(sentences)
+        nothing = TextColumn.of_distinct(Strings.of([""]), np.zeros(len(sentences), np.int32))
+        self._learn_sentences(self._bags(sentences.words, nothing.words, nothing.words), False)
+        _mark_trained(self.state.header, 0)
 
     def observe(self, *columns: TextColumn) -> None:
         """Count the words, and give rows to those that reach `min_count`."""
@@ -78,41 +135,75 @@ class Embedding(WordVectors):
         ]
         for column, tokens in zip(columns, earned, strict=True):
             if len(tokens):
-                _, firsts = np.unique(column.words.tokens[tokens, 0], return_index=True)
+                _, firsts = np.unique(column.words.tokens[tokens, HASH], return_index=True)
                 tokens = tokens[np.sort(firsts)][: options.capacity]
-                starts = random_starts(column.words, tokens, options.dimension, KNOBS[2])
-                self._reserve(min(len(self) + len(tokens), options.capacity))
-                admit_words(self.state, column.words, tokens, starts, options.min_count)
+                hashes = column.words.tokens[tokens, HASH]
+                self._admit(column, tokens, random_starts(hashes, options.dimension, START_LENGTH))
 
     def learn(
         self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array | None = None
     ) -> None:
         """Move the vectors of the words that have rows, without locks (Hogwild)."""
-        clicked, positions = np.array(clicked, np.bool_), np.array(positions, np.int32)
-        if not clicked.shape == positions.shape == (len(texts),):
-            raise ValueError("texts, clicked and positions must have the same number of rows")
+        labels = self._labels(texts, clicked, positions)
         if not len(texts):
             return
         # Before any vector moves, so that the time never understates what they have seen.
         _mark_trained(self.state.header, 0 if times_us is None else int(times_us.max()))
-        columns = texts.query.words, texts.title.words, texts.description.words
-        spans, rows, words = find_bags(self._matrix, *columns)
+        texts = self._taught(texts, labels)
+        bags = self._bags(texts.query.words, texts.title.words, texts.description.words)
+        if self.options.method in ("jmv", "jiwv"):
+            self._learn_labels(bags, labels)
+        else:
+            self._learn_sentences(bags, True)
+
+    def export(self, path: Path | str) -> None:
+        """Write the vectors in word2vec's text format, most frequent word first."""
+        rows = np.argsort(-self.state.counts[: len(self)], kind="stable")
+        vectors = self.state.vectors[rows, VECTOR : VECTOR + self.options.dimension]
+        write_vectors(Path(path), map(self.spell, rows), vectors)
+
+    @staticmethod
+    def _labels(texts: AdTexts, clicked: Array, positions: Array) -> Labels:
+        labels = Labels(np.array(clicked, np.bool_), np.array(positions, np.int32))
+        if not labels.clicked.shape == labels.positions.shape == (len(texts),):
+            raise ValueError("texts, clicked and positions must have the same number of rows")
+        return labels
+
+    def _taught(self, texts: AdTexts, labels: Labels) -> AdTexts:
+        """The impressions that the method learns from."""
+        if self.options.method in ("cbow", "skipgram"):
+            return texts.take(labels.clicked)
+        return texts.take(slice(0)) if self.options.method == "pretrained" else texts
+
+    def _learn_labels(self, bags: Bags, labels: Labels) -> None:
         train = train_jmv if self.options.method == "jmv" else train_jiwv
 
         def run(part: slice) -> None:
             # Every row moves the shared scalars, so threads would fight over them: each has a copy.
             shared = self.state.shared.copy()
-            labels = Labels(clicked[part], positions[part])
-            train(self.state, self._rule, Bags(spans[part], rows, words), labels, shared)
+            own = Labels(labels.clicked[part], labels.positions[part])
+            train(self.state, self._rule, bags._replace(spans=bags.spans[part]), own, shared)
             self.state.shared[:] = shared
 
-        self._in_threads(run, len(texts))
+        self._in_threads(run, len(bags.spans))
+
+    def _learn_sentences(self, bags: Bags, shuffle: bool) -> None:
+        if not len(self) or not len(bags.spans):
+            return
+        seed = int(self.state.header[BATCHES]) << 32
+        noise = noise_rows(self.state.counts[: len(self)], seed)
+
+        def run(part: slice) -> None:
+            sampling = Sampling(noise, seed + part.start, shuffle, self.options.method != "cbow")
+            train_word2vec(self.state, self._rule, bags._replace(spans=bags.spans[part]), sampling)
+
+        self._in_threads(run, len(bags.spans))
 
     def _in_threads(self, run: Callable[[slice], None], rows: int) -> None:
         size = max(-(-rows // self.options.threads), _ROWS_PER_THREAD)
         parts = [slice(start, start + size) for start in range(0, rows, size)]
         if len(parts) == 1:
             run(parts[0])
-        elif parts:
+        else:
             with ThreadPoolExecutor(len(parts)) as pool:
                 list(pool.map(run, parts))

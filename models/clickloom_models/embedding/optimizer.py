@@ -9,41 +9,42 @@ from typing import NamedTuple
 import numpy as np
 
 from clickloom_models.embedding.lanes import LANES, add_product, clamp, load, spread, store
-from clickloom_models.embedding.state import SQUARES, UPDATES, VECTOR, State
+from clickloom_models.embedding.state import SQUARES, UPDATES, VECTOR
 from clickloom_models.jit import Array, step
 
 MAX_VALUE = 16.0
 MAX_SQUARES = 1e4
+DAMPING = 3.0  # added to a vector's squared gradients, so that its first steps are not huge
 
 
 class Rule(NamedTuple):
     """The options, as kernels take them."""
 
+    dimension: int
     learning_rate: float
-    damping: float  # added to the squared gradients, so that the first steps are not the largest
     l1: float
     negative_weight: float
-    offsets: bool
+    calibrated: bool
     window: int
     negatives: int
-    knobs: Array
 
 
 @step
-def move_scalar(values: Array, at: int, gradient: float, rate: float, damping: float) -> None:
+def move_scalar(values: Array, at: int, gradient: float, rate: float) -> None:
     squares = min(values[at + 1] + gradient * gradient, MAX_SQUARES)
-    moved = values[at] - rate * gradient / np.sqrt(squares + damping)
+    moved = values[at] - rate * gradient / np.sqrt(np.float32(squares + 1))
     values[at], values[at + 1] = min(max(moved, -MAX_VALUE), MAX_VALUE), squares
 
 
 @step
-def _move_dual(state: State, rule: Rule, row: int, scale: float, source: Array, at: int) -> None:
+def _move_dual(vector: Array, duals: Array, rule: Rule, scale: float, gradients: Array) -> None:
     """RDA: the vector is a function of its sums, centred on its start, since zero never moves."""
-    vector, duals, gradients = state.vectors[row], state.duals[row], source[at]
     vector[UPDATES] += np.float32(1)  # stops at 2^24
     threshold = np.float32(rule.l1 * vector[UPDATES])
-    most = np.float32(threshold + MAX_VALUE * np.sqrt(MAX_SQUARES) / rule.learning_rate)
-    rate, damping = np.float32(rule.learning_rate), np.float32(rule.damping / duals.shape[1])
+    # Scaled by the dimension, so that a learning rate means the same under both optimizers.
+    rate = np.float32(rule.learning_rate / np.sqrt(rule.dimension))
+    damping = np.float32(DAMPING / rule.dimension)
+    most = np.float32(threshold + MAX_VALUE * np.sqrt(MAX_SQUARES) / rate)
     limit, factor = np.float32(MAX_VALUE), np.float32(scale)
     for number in range(duals.shape[1]):
         gradient = factor * gradients[VECTOR + number]
@@ -57,17 +58,17 @@ def _move_dual(state: State, rule: Rule, row: int, scale: float, source: Array, 
 
 @step
 def move_vector(
-    state: State, rule: Rule, row: int, scale: float, source: Array, at: int, norm: float
+    vectors: Array, duals: Array, rule: Rule, row: int, scale: float, source: Array, norm: float
 ) -> None:
-    """Step against the gradient `scale * source[at]`; `norm` is `source[at]`'s squared length."""
-    if state.duals.shape[2]:
-        _move_dual(state, rule, row, scale, source, at)
+    """Step against the gradient `scale * source`; `norm` is the squared length of `source`."""
+    if duals.shape[2]:
+        _move_dual(vectors[row], duals[row], rule, scale, source)
         return
-    vectors, width = state.vectors, state.vectors.shape[1]
+    width = vectors.shape[1]
     squares = min(vectors[row, SQUARES] + scale * scale * norm, MAX_SQUARES)
     vectors[row, SQUARES] = squares
-    rate = spread(-rule.learning_rate * scale / np.sqrt(np.float32(squares + rule.damping)))
+    rate = spread(-rule.learning_rate * scale / np.sqrt(np.float32(squares + DAMPING)))
     for block in range(VECTOR, width, LANES):
         here = row * width + block
-        moved = add_product(load(vectors, here), rate, load(source, at * width + block))
+        moved = add_product(load(vectors, here), rate, load(source, block))
         store(vectors, here, clamp(moved, spread(-MAX_VALUE), spread(MAX_VALUE)))

@@ -1,5 +1,6 @@
 """The `[embedding]` table. Importing this is quick: no numerical library."""
 
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
@@ -23,13 +24,14 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         Literal["adagrad", "rda"],
         Meta(description="adagrad has a rate for each word; rda has one for each number"),
     ] = "adagrad"
-    learning_rate: Annotated[float, Meta(description="AdaGrad's step size", gt=0, le=10)] = 0.5
+    learning_rate: Annotated[float, Meta(description="AdaGrad's step size", gt=0, le=10)] = 0.3
     negative_weight: Annotated[
         float, Meta(description="The weight of an impression with no click", gt=0, le=1)
     ] = 1.0
-    offsets: Annotated[
-        bool, Meta(description="Learn each position's click rate apart from the words")
-    ] = True
+    loss: Annotated[
+        Literal["calibrated", "paper"],
+        Meta(description="calibrated adds biases for positions and words; paper is as printed"),
+    ] = "calibrated"
     l1: Annotated[
         float, Meta(description="RDA's pull of a vector toward its start, per update", ge=0, le=1)
     ] = 0.0
@@ -46,6 +48,8 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
     def __post_init__(self) -> None:
         if self.method == "pretrained" and not self.vectors:
             raise ValueError('method "pretrained" needs vectors, the path of a word vector file')
+        if self.l1 and self.optimizer != "rda":
+            raise ValueError('l1 needs optimizer = "rda"')
 
     def shape(self) -> dict[str, Any]:
         """The settings that stored vectors depend on."""
@@ -55,13 +59,14 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
             "dimension": self.dimension,
             "capacity": self.capacity,
             "optimizer": self.optimizer,
-            "offsets": self.offsets,
+            "loss": self.loss,
+            "vectors": PurePath(self.vectors).name,
         }
 
 
 PAPER: dict[str, Any] = {
     "min_count": 100,
     "negative_weight": 0.2,
-    "offsets": False,
+    "loss": "paper",
     "optimizer": "rda",
 }

@@ -1,5 +1,7 @@
 """The six similarity features (Lee and Hu, section 5). Serving and logging both run this."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from clickloom_models.embedding.bags import (
@@ -7,16 +9,16 @@ from clickloom_models.embedding.bags import (
     QUERY,
     TITLE,
     Bags,
-    Matrix,
     dot,
     find_bags,
-    mean_row,
+    pool,
     prefetch_rows,
     sigmoid,
     still_owned,
 )
 from clickloom_models.embedding.labels import offset_at
-from clickloom_models.embedding.state import AD_BIAS, QUERY_BIAS, READY
+from clickloom_models.embedding.logits import part_logit, share_of, span
+from clickloom_models.embedding.state import CALIBRATED, QUERY_BIAS, READY, State
 from clickloom_models.jit import Array, kernel, load_ordered, step
 from clickloom_models.text.tokens import Words
 
@@ -31,29 +33,48 @@ SIMILARITY_FEATURES = (
 _COSINE, _SIGMOID, _SUM = 0, 3, 2
 
 
+class Matrix(NamedTuple):
+    """What scoring needs of a `State`. Always read-only, so that kernels compile once."""
+
+    header: Array
+    shared: Array
+    buckets: Array
+    links: Array
+    words: Array
+    vectors: Array
+
+    @classmethod
+    def of(cls, state: State) -> "Matrix":
+        views = [getattr(state, name).view() for name in cls._fields]
+        for view in views:
+            view.flags.writeable = False
+        return cls(*views)
+
+
 @step
-def _score(matrix: Matrix, bags: Bags, row: int, means: Array, values: Array) -> None:
-    spans = bags.spans[row]
-    if (
-        row == 0
-        or bags.spans[row - 1, QUERY, 0] != spans[QUERY, 0]
-        or (bags.spans[row - 1, QUERY, 1] != spans[QUERY, 1])
-    ):  # the ads of one page share their query
-        mean_row(matrix.vectors, bags.rows, spans[QUERY, 0], spans[QUERY, 1], means, QUERY)
-    query_norm = dot(means, QUERY, means, QUERY)
-    base = offset_at(matrix.shared, 1) + means[QUERY, QUERY_BIAS]
+def _score(
+    vectors: Array, shared: Array, calibrated: bool, bags: Bags, row: int, pooled: Array, out: Array
+) -> None:
+    parts = 0
+    for part in range(3):
+        rows = bags.rows[span(bags, row, part)]
+        pool(vectors, rows, share_of(rows, calibrated), pooled, part)
+        parts += part != QUERY and len(rows) > 0
+    query_rows, query_norm = bags.rows[span(bags, row, QUERY)], dot(pooled, QUERY, pooled, QUERY)
+    base = offset_at(shared, 1) + pooled[QUERY, QUERY_BIAS]
+    # The calibrated logit sums the parts, so one part stands for all to make a click's chance.
+    scale = parts if calibrated else 1
     cosines, sigmoids = 0.0, 0.0
     for part in range(TITLE, DESCRIPTION + 1):
-        if spans[part, 0] == spans[part, 1]:
+        rows = bags.rows[span(bags, row, part)]
+        if len(rows) == 0:
             continue
-        mean_row(matrix.vectors, bags.rows, spans[part, 0], spans[part, 1], means, part)
-        product = dot(means, QUERY, means, part)
-        cosine = product / max(np.sqrt(query_norm * dot(means, part, means, part)), 1e-12)
-        cosine = min(max(cosine, -1.0), 1.0)
-        chance = sigmoid(base + means[part, AD_BIAS] + product)
+        lengths = max(np.sqrt(query_norm * dot(pooled, part, pooled, part)), 1e-12)
+        cosine = min(max(dot(pooled, QUERY, pooled, part) / lengths, -1.0), 1.0)
+        chance = sigmoid(base + scale * part_logit(vectors, shared, pooled, part, query_rows, rows))
         cosines, sigmoids = cosines + cosine, sigmoids + chance
-        values[_COSINE + part - TITLE, row], values[_COSINE + _SUM, row] = cosine, cosines
-        values[_SIGMOID + part - TITLE, row], values[_SIGMOID + _SUM, row] = chance, sigmoids
+        out[_COSINE + part - TITLE, row], out[_COSINE + _SUM, row] = cosine, cosines
+        out[_SIGMOID + part - TITLE, row], out[_SIGMOID + _SUM, row] = chance, sigmoids
 
 
 @step
@@ -65,16 +86,17 @@ def _set_missing(values: Array, row: int) -> None:
 @kernel
 def similarities(matrix: Matrix, query: Words, title: Words, description: Words) -> Array:
     """float32 [feature, row]. NaN where the query, or that part of the ad, has no known word."""
-    spans, rows, words = find_bags(matrix, query, title, description)
+    header, shared, buckets, links, owners, vectors = matrix
+    spans, rows, words = find_bags(buckets, links, owners, query, title, description)
     bags = Bags(spans, rows, words)
     values = np.empty((6, len(spans)), np.float32)
-    means = np.empty((3, matrix.vectors.shape[1]), np.float32)
+    pooled = np.empty((3, vectors.shape[1]), np.float32)
     for row in range(len(spans)):
-        prefetch_rows(bags, matrix.vectors, row + 1)
+        prefetch_rows(bags, vectors, row + 1)
         _set_missing(values, row)
         if spans[row, QUERY, 0] < spans[row, QUERY, 1]:
-            _score(matrix, bags, row, means, values)
+            _score(vectors, shared, header[CALIBRATED] != 0, bags, row, pooled, values)
             # The ordered read keeps the check of owners after the reads of their vectors.
-            if not load_ordered(matrix.header, READY) or not still_owned(bags, matrix.words, row):
+            if not load_ordered(header, READY) or not still_owned(bags, owners, row):
                 _set_missing(values, row)
     return values

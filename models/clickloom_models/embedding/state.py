@@ -9,18 +9,19 @@ from clickloom_models.embedding.options import EmbeddingOptions
 from clickloom_models.jit import Array
 from clickloom_models.text.tokens import MAX_WORD_BYTES
 
-# `header`: rows in use, batches observed, whether similarities mean anything yet, and the newest
-# time trained on.
-USED, BATCHES, READY, TRAINED_UNTIL_US = range(4)
+# `header`: rows in use, batches observed, whether similarities mean anything yet, the newest time
+# trained on, and whether the vectors were trained by calibrated JMV.
+USED, BATCHES, READY, TRAINED_UNTIL_US, CALIBRATED = range(5)
 
 # A row of `vectors` is one block of scalars, then the vector, padded with zeros to whole blocks.
-# Each learned scalar is followed by its sum of squared gradients.
-SQUARES, UPDATES, QUERY_BIAS, AD_BIAS = 0, 1, 2, 4
+# Each learned scalar is followed by its sum of squared gradients. MATCH is two such pairs, for
+# the word's being repeated in the title and in the description.
+SQUARES, UPDATES, QUERY_BIAS, AD_BIAS, MATCH = 0, 1, 2, 4, 6
 VECTOR = LANES
 
-# `shared` holds learned scalars too: the bias of all rows, then an offset for each position.
+# `shared` holds learned scalars too: a bias, MATCH for any word, and an offset for each position.
 POSITIONS = 32
-BIAS, OFFSETS = 0, 2
+BIAS, ANY_MATCH, OFFSETS = 0, 2, 6
 
 Layout = dict[str, tuple[str, tuple[int, ...]]]
 
@@ -53,7 +54,7 @@ def layout(options: EmbeddingOptions) -> Layout:
     """The type and shape of each array. All start as zeros."""
     rows, padded = options.capacity, -(-options.dimension // LANES) * LANES
     return {
-        "header": ("int64", (4,)),
+        "header": ("int64", (5,)),
         "shared": ("float32", (OFFSETS + 2 * POSITIONS,)),
         "buckets": ("int32", (power_of_two(rows),)),
         "links": ("int32", (rows,)),

@@ -7,7 +7,7 @@ A word without a row is counted in a bounded table of candidates, across batches
 import numpy as np
 
 from clickloom_models.embedding.state import BATCHES, USED, VECTOR, State
-from clickloom_models.hashing import mix
+from clickloom_models.hashing import combine_each, mix
 from clickloom_models.jit import Array, kernel, step, store_ordered
 from clickloom_models.text.tokens import FIRST_TOKEN, HASH, MAX_WORD_BYTES, PLACE, Words
 
@@ -134,12 +134,9 @@ def admit_words(state: State, column: Words, tokens: Array, starts: Array, count
         store_ordered(state.header, USED, max(state.header[USED], row + 1))
 
 
-@kernel
-def random_starts(column: Words, tokens: Array, dimension: int, length: float) -> Array:
-    """A vector of the given length for each token, the same on every host."""
-    starts = np.empty((len(tokens), dimension), np.float32)
-    size = length / np.sqrt(dimension)
-    for new in range(len(tokens)):
-        for at in range(dimension):
-            starts[new, at] = size if _random(column.tokens[tokens[new], HASH], at) & 1 else -size
-    return starts
+def random_starts(words: Array, dimension: int, length: float) -> Array:
+    """A vector of the given length for each word hash, the same on every host."""
+    places = np.arange(1, -(-dimension // 64) + 1, dtype=np.uint64)
+    pairs = np.repeat(words.view(np.uint64), len(places)), np.tile(places, len(words))
+    bits = np.unpackbits(combine_each(*pairs).view(np.uint8)).reshape(len(words), -1)
+    return (bits[:, :dimension] * np.float32(2) - 1) * np.float32(length / np.sqrt(dimension))

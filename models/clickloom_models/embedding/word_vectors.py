@@ -1,13 +1,15 @@
 """An embedding that is only read: a snapshot, or a matrix that another process trains."""
 
+from typing import Any
+
 import numpy as np
 
-from clickloom_models.embedding.bags import QUERY, Matrix, find_bags
-from clickloom_models.embedding.similarity import similarities
+from clickloom_models.embedding.bags import QUERY, Bags, find_bags
+from clickloom_models.embedding.similarity import Matrix, similarities
 from clickloom_models.embedding.state import READY, TRAINED_UNTIL_US, USED, VECTOR, State
 from clickloom_models.jit import Array
 from clickloom_models.strings import Strings
-from clickloom_models.text.tokens import AdTexts, TextColumn
+from clickloom_models.text.tokens import AdTexts, TextColumn, Words
 
 
 class WordVectors:
@@ -16,6 +18,10 @@ class WordVectors:
     def __init__(self, state: State) -> None:
         self.state = state
         self._matrix = Matrix.of(state)
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        """A deep copy turns views into arrays of their own, so make the views again."""
+        self.__dict__.update(attributes, _matrix=Matrix.of(attributes["state"]))
 
     def __len__(self) -> int:
         """The number of words."""
@@ -31,13 +37,17 @@ class WordVectors:
         query, title, description = texts.query, texts.title, texts.description
         return similarities(self._matrix, query.words, title.words, description.words)
 
+    def _bags(self, query: Words, title: Words, description: Words) -> Bags:
+        index = self._matrix.buckets, self._matrix.links, self._matrix.words
+        return Bags(*find_bags(*index, query, title, description))
+
     def spell(self, row: int) -> str:
         return self.state.spellings[row].tobytes().rstrip(b"\0").decode(errors="replace")
 
     def neighbors(self, text: str, count: int = 20) -> list[tuple[str, float]]:
         """The words nearest to the mean of the text's, with their cosines, nearest first."""
         words = TextColumn.of(Strings.of([text])).words
-        spans, rows, _ = find_bags(self._matrix, words, words, words)
+        spans, rows, _ = self._bags(words, words, words)
         rows = rows[slice(*spans[0, QUERY])]
         if not len(rows) or count <= 0 or not self.state.header[READY]:
             return []

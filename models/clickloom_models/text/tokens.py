@@ -149,7 +149,7 @@ def _find_distinct(offsets: Array, data: Array) -> tuple[Array, Array]:
     hashes, found = np.empty(count, np.uint64), 0
     for row in range(count):
         key = hash_bytes(data, offsets[row], offsets[row + 1])
-        slot = np.int64(key) & (slots - 1)
+        slot = int(np.int64(key)) & (slots - 1)
         while table[slot] >= 0 and hashes[table[slot]] != key:
             slot = (slot + 1) & (slots - 1)
         if table[slot] < 0:
@@ -198,6 +198,13 @@ class TextColumn:
     def take(self, rows: Array | slice) -> "TextColumn":
         text_of, *shared = self.words
         return TextColumn(Words(np.ascontiguousarray(text_of[rows]), *shared))
+
+    def whole_words(self) -> tuple[Array, Array]:
+        """The tokens that make up all of their text, and those distinct texts."""
+        sizes = np.diff(self.words.bounds, axis=0)
+        texts = np.repeat(np.arange(len(sizes)), sizes[:, FIRST_TOKEN])
+        tokens = np.flatnonzero(self.words.tokens[:, PLACE] & 255 == sizes[texts, FIRST_BYTE])
+        return tokens, texts[tokens]
 
     def spell(self, row: int) -> list[str]:
         """One row's words, for people to read."""

@@ -1,0 +1,98 @@
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clickloom_models.strings import Strings
+from clickloom_models.text.normalize import normalize
+from clickloom_models.text.stop_words import STOP_WORDS
+from clickloom_models.text.tokens import MAX_WORDS, AdTexts, TextColumn
+
+ASCII = st.text(st.characters(max_codepoint=127))
+DENSE = st.text("aB1$%.,' \t東京のホกิ★\u2019\u00df")
+
+
+def column(*texts):
+    return TextColumn.of(Strings.of(texts))
+
+
+def hashes(texts, row):
+    text_of, bounds, tokens, _ = texts.words
+    return tokens[bounds[text_of[row], 0] : bounds[text_of[row] + 1, 0], 0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("Only $35.90 at WatchCo.com.", "only $35.90 watchco.com"),
+        ("20% off 1,000 items,today", "20% off 1,000 items today"),
+        ("Men\u2019s pac-man, AT&T & 5€ €5", "men's pac man at&t 5€ €5"),
+        ("\uff37atch Straße КУПИТЬ", "watch strasse купить"),
+        ("किताब। 서울 호텔", "किताब 서울 호텔"),
+        ("手表abc", "手 手表 表 abc"),
+        ("東京のホテル", "東 東京 京 の ホテ テル"),
+        ("ข้อมือ", "ข้อ อมื มือ"),
+        ("sale★🔥", "sale ★ 🔥"),
+        (STOP_WORDS.upper(), ""),
+        ("x" * 65 + " y\0z", "y z"),
+        (None, ""),
+    ],
+)
+def test_text_splits_into_its_words(text, words):
+    assert column(text).spell(0) == words.split()
+
+
+def test_words_past_the_limit_are_ignored():
+    texts = column("x " * 10_000, "東" * 10_000, "last")
+    assert [len(texts.spell(row)) for row in range(3)] == [MAX_WORDS, MAX_WORDS, 1]
+
+
+def test_invalid_utf8_is_a_break():
+    offsets = np.frombuffer(np.array([0, 8]).tobytes(), np.int64)
+    strings = Strings(offsets, np.frombuffer(b"ab\xffcd \xe6\x9d", np.uint8))
+    assert TextColumn.of(strings).spell(0) == ["ab", "cd"]
+
+
+@settings(deadline=None)
+@given(st.lists(st.text() | ASCII | DENSE, max_size=6))
+def test_words_depend_only_on_the_normalized_text_and_hashes_only_on_the_word(texts):
+    together, pairs = column(*texts), set()
+    for row, text in enumerate(texts):
+        for alone in (column(text), column(normalize(text))):
+            assert together.spell(row) == alone.spell(0)
+            assert hashes(together, row) == hashes(alone, 0)
+        pairs |= set(zip(together.spell(row), hashes(together, row), strict=True))
+    assert len(pairs) == len(dict(pairs)) == len({word_hash for _, word_hash in pairs})
+
+
+@settings(deadline=None)
+@given(ASCII)
+def test_the_kernel_normalizes_ascii_as_python_does(text):
+    words = column(text).words
+    assert words.letters[: words.bounds[1, 1]].tobytes().decode() == normalize(text)
+
+
+def test_hashes_are_those_that_stored_matrices_hold():
+    assert hashes(column("watch watchco.com"), 0) == [-3422944161974821904, 130220469829917110]
+
+
+def test_repeated_texts_are_tokenized_once_and_taken_by_row():
+    texts = column("red", "blue", "red")
+    assert len(texts.words.tokens) == 2
+    assert [texts.take(np.array([2, 1])).spell(row) for row in (0, 1)] == [["red"], ["blue"]]
+
+
+def test_an_index_outside_the_distinct_texts_is_refused():
+    assert TextColumn.of_distinct(Strings.of(["x", "y"]), np.array([1])).spell(0) == ["y"]
+    with pytest.raises(IndexError):
+        TextColumn.of_distinct(Strings.of(["x"]), np.array([1]))
+
+
+def test_absent_and_null_columns_have_no_words():
+    texts = AdTexts.of_frame(pl.DataFrame({"query": ["x"], "title": [None]}))
+    assert (texts.query.spell(0), texts.title.spell(0), texts.description.spell(0)) == (
+        ["x"],
+        [],
+        [],
+    )
