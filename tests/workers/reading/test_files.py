@@ -156,5 +156,15 @@ def test_missing_file_is_refused_on_entering(tmp_path):
 
 def test_mostly_unreadable_file_is_refused_on_entering(tmp_path):
     (tmp_path / "a").write_bytes(lines([impression(1), *[impression(2, ad_id=None)] * 2]))
-    with pytest.raises(ClickloomError, match=r"(?s)a line 2: there is no ad_id.*2 of its 3"):
+    with pytest.raises(ClickloomError, match=r"(?s)a line 2: there is no ad_id.*2 of 3"):
         read(tmp_path, "a", batches=0)
+
+
+def test_file_with_ignored_records_is_read_again_once_their_type_is_mapped(tmp_path):
+    (tmp_path / "b").write_bytes(lines([impression(3)]))
+    (tmp_path / "a").write_bytes(lines([impression(1), impression(2, type="view")]))
+    outcome = read(tmp_path, "a", "b")
+    for skipped in (1, 2):
+        read(tmp_path, "a", "b", after=outcome, types={"impression": "view"})
+        assert len(outcome.skipped) == skipped
+    assert outcome.column("impression_id") == ["i1", "i3", "i1", "i2"]

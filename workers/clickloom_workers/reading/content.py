@@ -16,7 +16,6 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
-import polars as pl
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
@@ -24,6 +23,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_workers.reading.inputs import Input
 from clickloom_workers.reading.limits import MAX_RECORD_BYTES
 from clickloom_workers.reading.outline import break_into_lines
+from clickloom_workers.reading.parquet import parquet_lines
 
 CHUNK_BYTES = 8 << 20
 _BLOCK_BYTES = 1 << 20
@@ -55,22 +55,30 @@ class Content:
 
     def read(self, start: int, size: int) -> bytes:
         self.file.seek(start)
-        return self.file.read(min(size, self.size - start))
+        return self.file.read(max(0, min(size, self.size - start)))
+
+    def is_blank(self) -> bool:
+        return self.size < 1 << 16 and not self.read(0, 1 << 16).strip(codecs.BOM_UTF8 + b" \t\r\n")
 
     def chunks(self) -> Iterator[tuple[bytes, int]]:
-        """Whole lines, and the bytes read so far. A line past the limit is cut just after it."""
+        """Whole lines, and the bytes read so far. A line far past the limit is cut short.
+
+        The first is small, so that a file of the wrong sort is refused quickly.
+        """
         at = 0
-        while data := self.read(at, CHUNK_BYTES):
-            if whole := data.rfind(b"\n") + 1:
-                at += whole
-                yield data[:whole], at
-                continue
-            line = data[: MAX_RECORD_BYTES + 2]
-            while data and b"\n" not in data:
-                at += len(data)
-                data = self.read(at, CHUNK_BYTES)
-            at += data.find(b"\n") + 1
-            yield line + b"\n", at
+        while at < self.size:
+            size = CHUNK_BYTES if at else CHUNK_BYTES // 32
+            stop = self._end_of_line(at + size)
+            data = self.read(at, min(stop - at, size + MAX_RECORD_BYTES + 2))
+            yield data if data.endswith(b"\n") else data + b"\n", stop
+            at = stop
+
+    def _end_of_line(self, at: int) -> int:
+        while block := self.read(at, 1 << 16):
+            if length := block.find(b"\n") + 1:
+                return at + length
+            at += len(block)
+        return self.size
 
 
 @contextmanager
@@ -117,7 +125,7 @@ def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Co
             "Unpack it, or save it as CSV, JSON Lines or Parquet."
         )
     if head.startswith(b"PAR1"):
-        file, unit = stored(_parquet_lines(file)), "row"
+        file, unit = stored(parquet_lines(file)), "row"
     elif codecs.lookup(encoding).name != "utf-8":
         file = stored(text.encode() for text in codecs.iterdecode(_blocks(file), encoding))
 
@@ -150,12 +158,3 @@ def _json_lines(file: IO[bytes], record_depth: int) -> Iterator[bytes]:
     for block in chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks):
         size = break_into_lines(np.frombuffer(block, np.uint8), record_depth, state, out)
         yield out[:size].tobytes()
-
-
-def _parquet_lines(file: IO[bytes]) -> Iterator[bytes]:
-    from pyarrow import parquet
-
-    for batch in parquet.ParquetFile(file, buffer_size=_BLOCK_BYTES).iter_batches(4096):
-        lines = io.BytesIO()
-        pl.DataFrame(batch).write_ndjson(lines)
-        yield lines.getvalue()

@@ -1,6 +1,5 @@
 """Records to events: what each one is, whether it is complete, and its identity."""
 
-import re
 import time
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -28,7 +27,6 @@ _CODES = {"ad": Kind.AD, "impression": Kind.IMPRESSION, "click": Kind.CLICK, "re
 _MISSING, _BAD = -1, -2
 _YEAR_1971_US = 365 * 86_400_000_000
 _MAX_AHEAD_US = 3_600_000_000
-_WHOLE = re.compile(r"\+?(\d{1,9})(?:[.,]0*)?", re.ASCII)
 _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y"), 1),
     **dict.fromkeys(("false", "f", "no", "n"), 0),
@@ -313,11 +311,18 @@ def _expected(what: str, field: str) -> str:
     return f"expected {what}. Map another column with input.fields.{field}."
 
 
+def _whole(text: str, largest: int) -> int:
+    """Also as a spreadsheet writes one: 2.0, 2,0 or 2E+00."""
+    try:
+        number = float(text.replace(",", "."))
+    except ValueError:
+        return _BAD
+    return int(number) if number.is_integer() and 0 <= number <= largest else _BAD
+
+
 def _position(text: str) -> int:
-    whole = _WHOLE.fullmatch(text)
-    return int(whole[1]) if whole and int(whole[1]) <= MAX_POSITION else _BAD
+    return _whole(text, MAX_POSITION)
 
 
 def _flag(text: str) -> int:
-    whole = _WHOLE.fullmatch(text)
-    return int(whole[1]) if whole and int(whole[1]) <= 1 else _FLAGS.get(text.lower(), _BAD)
+    return _FLAGS[text.lower()] if text.lower() in _FLAGS else _whole(text, 1)

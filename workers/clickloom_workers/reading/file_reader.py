@@ -26,6 +26,9 @@ from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.records import Records
 from clickloom_workers.reading.tables import Table, find_header
 
+# A file is given up when it starts with this many bad records and no good one.
+_HOPELESS_RECORDS = 10_000
+
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
@@ -35,6 +38,8 @@ class Chunk:
     # Rejects, and the ignored records, for which all but `line` is null.
     set_aside: pl.DataFrame
     bytes_read: int
+    # The `type` of each record as written, if any has one.
+    types: pl.Series | None
 
 
 class FileReader:
@@ -43,7 +48,7 @@ class FileReader:
         self._decoder = Decoder(settings, layout)
         self._looked_for_date_order = False
         self.parser = self._new_parser()
-        self.lines = self.records = self._top_impressions = 0
+        self.lines = self.records = self.ignored = self._top_impressions = 0
         self.causes: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
 
@@ -55,6 +60,8 @@ class FileReader:
             self.records += len(records.numbers) + len(records.faults)
             if self.lines > first:
                 yield self._chunk(records, offset, name_rows, bytes_read)
+            if self.causes.total() == self.records >= _HOPELESS_RECORDS:
+                return
 
     def refusal(self) -> str | None:
         """Why the file, now that it is read, must change nothing."""
@@ -70,8 +77,8 @@ class FileReader:
         else:
             return None
         return (
-            f"{self.examples[cause]}\n{causes[cause]:,} of its {self.records:,} records have this "
-            "fault, so nothing was ingested. `clickloom check FILE` shows how a file is understood."
+            f"{self.examples[cause]}\n{causes[cause]:,} of {self.records:,} records read have this "
+            "fault."
         )
 
     def _seems_to_count_from_zero(self) -> bool:
@@ -124,6 +131,7 @@ class FileReader:
         for cause, detail in rejects.select("cause", "detail").iter_rows() if len(rejects) else ():
             self.causes[cause] += 1
             self.examples.setdefault(cause, detail)
+        self.ignored += len(decoded.ignored)
         self._top_impressions += int((decoded.events["position"].to_numpy() == 1).sum())
         numbers = np.array(sorted(decoded.faults), np.int64)
         set_aside = pl.concat(
@@ -134,9 +142,13 @@ class FileReader:
             how="diagonal",
         )
         lines = pl.Series("line", decoded.events.drop_in_place("record").to_numpy() + offset)
-        return Chunk(decoded.events.hstack([lines]), set_aside, bytes_read)
+        return Chunk(
+            decoded.events.hstack([lines]), set_aside, bytes_read, records.columns.get("type")
+        )
 
     def _default_kind(self) -> Kind | None:
+        if self._is_labelled():
+            return Kind.IMPRESSION
         path = PurePath(self._content.name.lower())
         patterns = (pattern.lower() for pattern in self._settings.input.click_files)
         if any(

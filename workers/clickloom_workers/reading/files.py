@@ -11,7 +11,7 @@ import polars as pl
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-from clickloom_workers.events import REJECT_SCHEMA, Batch, event_schema
+from clickloom_workers.events import REJECT_SCHEMA, Batch, batch_limit, event_schema
 from clickloom_workers.reading.content import Content, open_content
 from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
@@ -19,7 +19,7 @@ from clickloom_workers.reading.layouts import layout_of
 from clickloom_workers.reading.ledger import ORDINAL_BITS, Ledger, Span
 from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at
 
-MIN_BATCH_EVENTS, MAX_BATCH_EVENTS = 4096, 65536
+MIN_BATCH_EVENTS = 4096
 
 # An event's key is (time and kind, line and ordinal). Rejects and ignored records come first.
 _KIND_BITS = 2
@@ -46,7 +46,7 @@ class FileSource:
         self._paths, self._settings, self._scratch = paths, settings, scratch
         self._layout = layout_of(settings, format)
         self._on_progress = on_progress
-        self._ledger = Ledger(sources.get("files", {}))
+        self._ledger = Ledger(sources.get("files", {}), self._layout)
         self._set_aside: list[range] = []
         self._lines = 0
         self._all_events = 0
@@ -80,11 +80,12 @@ class FileSource:
             cut = (_SET_ASIDE, int(rows["minor"].to_numpy().max()))
             yield Batch(no_events, rejects, rows.height - rejects.height, self._progress(cut))
         left = self.events
-        size = min(max(self._all_events // 32, MIN_BATCH_EVENTS), MAX_BATCH_EVENTS)
+        size = min(max(self._all_events // 32, MIN_BATCH_EVENTS), batch_limit(self._settings))
         for events in self._sorter.batches(size):
             left -= events.height
+            nulls = no_events.clear(events.height)
             yield Batch(
-                events.drop("major", "minor"),
+                pl.DataFrame([events.get_column(each.name, default=each) for each in nulls]),
                 progress=self._progress(key_at(events, -1) if left else None),
                 watermark_us=events["time_us"][-1],
             )
@@ -95,7 +96,7 @@ class FileSource:
         return {"files": self._ledger.stored(cut)}
 
     def _read(self, content: Content) -> None:
-        if not content.read(0, 1 << 16).strip(b"\xef\xbb\xbf \t\r\n") and content.size < 1 << 16:
+        if content.is_blank():
             return
         spans = self._ledger.claim(content, self._lines)
         if not spans:
@@ -118,9 +119,9 @@ class FileSource:
             if self._on_progress:
                 self._on_progress(content.name, chunk.bytes_read / content.size)
         if refusal := reader.refusal():
-            raise ClickloomError(refusal)
-        if spans[-1].stop is None:
-            spans[-1].version.lines = reader.lines
+            advice = "`clickloom check FILE` shows how a file is understood."
+            raise ClickloomError(f"{refusal} Nothing was ingested. {advice}")
+        self._ledger.note(spans, reader.lines, has_ignored=reader.ignored > 0)
         self._lines += reader.lines
 
     def _uncommitted(

@@ -4,6 +4,7 @@ import glob
 import re
 import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import partial
@@ -21,7 +22,7 @@ _URL = re.compile(r"[a-z][a-z0-9+]*://")
 @dataclass(frozen=True, slots=True)
 class Input:
     name: str
-    open: Callable[[], IO[bytes]]
+    open: Callable[[], AbstractContextManager[IO[bytes]]]
     is_local_file: bool = False
 
 
@@ -29,7 +30,7 @@ def find_inputs(paths: list[str]) -> list[Input]:
     inputs = []
     for path in map(str, paths):
         if path == "-":
-            found = [Input("standard input", _standard_input)]
+            found = [Input("standard input", lambda: nullcontext(sys.stdin.buffer))]
         else:
             found = _in_store(path) if _URL.match(path) else _on_disk(path)
         if not found:
@@ -38,10 +39,6 @@ def find_inputs(paths: list[str]) -> list[Input]:
             )
         inputs += found
     return inputs
-
-
-def _standard_input() -> IO[bytes]:
-    return sys.stdin.buffer
 
 
 def _local_file(path: Path) -> IO[bytes]:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from itertools import pairwise
 from typing import Any
@@ -20,9 +20,9 @@ from clickloom_workers.reading.outline import DEEP, PLAIN, SEEN_SLOTS, SUSPECT, 
 from clickloom_workers.reading.records import Columns, Records
 
 Keys = tuple[str, ...]
+Found = dict[str, list[Keys]]
 Schema = dict[str, Any]
 
-_MAX_NAMES = 10_000
 _NAMED_VALUES = pl.List(pl.Struct({"name": pl.String, "value": pl.String}))
 _TOO_DEEP = Fault(
     "nested too deeply", f"the record nests past the limit of {MAX_DEPTH} levels. Flatten it."
@@ -39,7 +39,9 @@ class JsonLines:
         self._layout = layout
         self._seen = np.zeros(SEEN_SLOTS, np.uint64)
         # By how many objects deep they are and their folded form.
-        self.keys: dict[tuple[int, str], set[str]] = defaultdict(set)
+        self._keys: dict[tuple[int, str], set[str]] = defaultdict(set)
+        # For each field, the dotted paths that have had a value.
+        self.paths_read: dict[str, list[str]] = {}
         self._wanted = {
             fold("".join(parts[start:stop]))
             for paths in (*layout.paths.values(), *layout.ad_paths.values())
@@ -73,7 +75,7 @@ class JsonLines:
                 lines = data.split(b"\n")
                 states[plain[list(find_suspects([lines[at] for at in plain.tolist()]))]] = SUSPECT
         assert frame is not None
-        columns = self._columns(frame.get_column, self.found)
+        columns = self._columns(frame, self.found)
         return Records(len(states), numbers, columns, faults, line, *self._ads(frame, text))
 
     def _outline(self, data: bytes) -> tuple[Array, Array]:
@@ -86,10 +88,9 @@ class JsonLines:
         for start, stop, level in keys[:new].tolist():
             with suppress(ValueError):
                 key = msgspec.json.decode(data[start:stop], type=str)
-                name = fold(key)
-                if name in self._wanted or (len(self.keys) < _MAX_NAMES and len(key) < 100):
-                    wanted |= name in self._wanted
-                    self.keys[level, name].add(key)
+                if (name := fold(key)) in self._wanted:
+                    self._keys[level, name].add(key)
+                    wanted = True
         if wanted:
             self._plan()
         return bounds[: lines + 1].copy(), states[:lines].copy()
@@ -97,17 +98,19 @@ class JsonLines:
     def _plan(self) -> None:
         """Work out the keys that lead to each field, and the schema that reads just those."""
         self.found = self._find(self._layout.paths, 1)
-        self._lists = self.found.pop("ads", [])
-        self.found_in_ads = {
-            keys: self._find(self._layout.ad_paths, len(keys) + 1) for keys in self._lists
+        ad_lists = self.found.pop("ads", [])
+        for choices in self.found.values():
+            choices[:] = [keys for keys in choices if all(keys[: len(a)] != a for a in ad_lists)]
+        self._found_in_ads = {
+            keys: self._find(self._layout.ad_paths, len(keys) + 1) for keys in ad_lists
         }
         lists = {
             keys: pl.List(pl.Struct(self._schema_of(found, {}) or {"ad_id": pl.String}))
-            for keys, found in self.found_in_ads.items()
+            for keys, found in self._found_in_ads.items()
         }
         self._schema = self._schema_of(self.found, lists)
 
-    def _find(self, paths: Paths, level: int) -> dict[str, list[Keys]]:
+    def _find(self, paths: Paths, level: int) -> Found:
         found = {
             name: [keys for path in choices for keys in self._spellings(path.split("."), level)]
             for name, choices in paths.items()
@@ -117,44 +120,56 @@ class JsonLines:
     def _spellings(self, parts: list[str], level: int) -> Iterator[Keys]:
         """`item.sku` may be one key, or a key within a key."""
         if parts[0] == self._layout.named_values and len(parts) > 1:
-            if (level, fold(parts[0])) in self.keys:
+            if parts[0] in self._keys.get((level, fold(parts[0])), ()):
                 yield (parts[0], ".".join(parts[1:]))
             return
         for used in range(len(parts), 0, -1):
             name = ".".join(parts[:used])
-            for key in sorted(self.keys.get((level, fold(name)), ()), key=lambda k: (k != name, k)):
+            for key in sorted(
+                self._keys.get((level, fold(name)), ()), key=lambda k: (k != name, k)
+            ):
                 rests = self._spellings(parts[used:], level + 1) if parts[used:] else [()]
                 yield from ((key, *rest) for rest in rests)
 
-    def _schema_of(self, found: dict[str, list[Keys]], lists: dict[Keys, Any]) -> Schema:
+    def _schema_of(self, found: Found, lists: dict[Keys, Any]) -> Schema:
         leaves: dict[Keys, Any] = {}
         for keys in (keys for choices in found.values() for keys in choices):
             named = keys[0] == self._layout.named_values and len(keys) > 1
             leaves |= {keys[:1]: _NAMED_VALUES} if named else {keys: pl.String}
         return _nest(leaves | lists)
 
-    def _columns(self, get: Callable[[str], pl.Series], found: dict[str, list[Keys]]) -> Columns:
-        columns = {}
+    def _columns(self, frame: pl.DataFrame, found: Found, within: Keys = ()) -> Columns:
+        holder, columns = self._layout.named_values, {}
+        named = _by_name(frame[holder]) if holder and frame.schema.get(holder) == pl.List else {}
         for name, choices in found.items():
-            values = [_follow(get(keys[0]), keys[1:]) for keys in choices]
-            values = [v for v in values if v.dtype == pl.String and v.null_count() < len(v)]
-            if values:
-                columns[name] = _first_given(values)
+            texts = []
+            for keys in choices:
+                text = named.get(fold(keys[-1])) if keys[0] == holder else _follow(frame, keys)
+                if text is not None and text.dtype == pl.String and text.null_count() < len(text):
+                    texts.append(text)
+                    self._note_read(name, within + keys)
+            if texts:
+                columns[name] = _first_given(texts)
         return columns
+
+    def _note_read(self, name: str, keys: Keys) -> None:
+        if (path := ".".join(keys)) not in self.paths_read.setdefault(name, []):
+            self.paths_read[name].append(path)
 
     def _ads(self, frame: pl.DataFrame, text: bytes) -> tuple[Array | None, Columns]:
         counts = np.full(frame.height, -1)
         parts, owners = [], []
-        for keys, found in self.found_in_ads.items():
-            lists = _follow(frame.get_column(keys[0]), keys[1:])
+        for keys, found in self._found_in_ads.items():
+            lists = _follow(frame, keys)
             if lists.null_count() == len(lists) or lists.dtype != pl.List:
                 continue
             lengths = lists.list.len().cast(pl.Int64).fill_null(-1).to_numpy()
             ads = _flatten(lists)
-            columns = self._columns(ads.struct.unnest().get_column, found)
+            columns = self._columns(ads.struct.unnest(), found, keys)
+            self._note_read("ads", keys)
             if ads.null_count():
-                bare = _parse(text, _nest({keys: pl.List(pl.String)})).to_series()
-                ids = _flatten(_follow(bare, keys[1:])).set(ads.is_not_null(), None)
+                bare = _parse(text, _nest({keys: pl.List(pl.String)}))
+                ids = _flatten(_follow(bare, keys)).set(ads.is_not_null(), None)
                 columns["ad_id"] = _first_given([columns.get("ad_id", ids), ids])
             owner = np.repeat(np.arange(frame.height), np.maximum(lengths, 0))
             first = counts[owner] < 0
@@ -185,15 +200,23 @@ def _nest(leaves: dict[Keys, Any]) -> Schema:
     return schema
 
 
-def _follow(column: pl.Series, keys: Keys) -> pl.Series:
-    for key in keys:
-        if column.dtype == _NAMED_VALUES:
-            entry = pl.element().struct
-            value = entry.field("value").filter(entry.field("name") == key)
-            column = column.list.eval(value).list.first()
-        else:
-            column = column.struct.field(key)
+def _follow(frame: pl.DataFrame, keys: Keys) -> pl.Series:
+    column = frame.get_column(keys[0])
+    for key in keys[1:]:
+        column = column.struct.field(key)
     return column
+
+
+def _by_name(lists: pl.Series) -> Columns:
+    """A column for each folded name in lists of {"name": ..., "value": ...}."""
+    entries = _flatten(lists).struct.unnest()
+    owners = np.repeat(np.arange(len(lists)), lists.list.len().fill_null(0).to_numpy())
+    columns: Columns = {}
+    entries = entries.with_columns(row=owners).drop_nulls().sort("name", maintain_order=True)
+    for (name,), group in entries.partition_by("name", as_dict=True).items():
+        column = columns.setdefault(fold(name), pl.Series(dtype=pl.String).clear(len(lists)))
+        column.scatter(group["row"], group["value"])
+    return columns
 
 
 def _flatten(lists: pl.Series) -> pl.Series:

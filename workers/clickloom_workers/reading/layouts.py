@@ -4,13 +4,14 @@ import re
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
-from clickloom_featurestore.families import text_fields
+from clickloom_featurestore.families import AD_FIELDS, text_fields
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.reading.faults import quoted
 
 _SPACING = re.compile(r"[\s_.\-\ufeff]+")
 _TYPES = ("impression", "request", "click", "ad")
+_OF_AN_AD = ("impression_id", "ad_id", "position", "clicked", *AD_FIELDS)
 
 Paths = dict[str, tuple[str, ...]]
 
@@ -94,12 +95,7 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
                 f'{nearest}? Our name goes on the left, as in ad_id = "item.sku".'
             )
     paths = _overlay(base.paths, {name: mapped[name] for name in names if name in mapped})
-    in_ads = {
-        name: tuple(_inside(path, paths["ads"]) for path in theirs)
-        for name in names
-        if (theirs := mapped.get(f"ads.{name}", mapped.get(name))) is not None
-    }
-    ad_paths = _overlay(base.ad_paths, in_ads)
+    ad_paths = _overlay(base.ad_paths, _within_ads(mapped, paths["ads"]))
     types = {
         fold(theirs): ours
         for ours, values in settings.input.types.items()
@@ -119,8 +115,17 @@ def _several(names: str | tuple[str, ...]) -> tuple[str, ...]:
     return tuple(filter(None, (names,) if isinstance(names, str) else names))
 
 
-def _inside(path: str, lists: tuple[str, ...]) -> str:
-    return next((path[len(ads) + 1 :] for ads in lists if path.startswith(f"{ads}.")), path)
+def _within_ads(mapped: Paths, lists: tuple[str, ...]) -> Paths:
+    """With request_id = "id", an ad's "id" is not meant: only an ad's own fields carry over."""
+    inner = {name: paths for name, paths in mapped.items() if name in _OF_AN_AD}
+    for name, paths in mapped.items():
+        for prefix in (f"{ads}." for ads in lists):
+            if inside := tuple(p.removeprefix(prefix) for p in paths if p.startswith(prefix)):
+                inner[name] = inside
+    inner |= {name[4:]: paths for name, paths in mapped.items() if name.startswith("ads.")}
+    if inner.get("impression_id") == inner.get("ad_id"):
+        inner.pop("impression_id", None)
+    return inner
 
 
 def _overlay(usual: Paths, mapped: Paths) -> Paths:

@@ -12,6 +12,7 @@ from typing import Any
 import xxhash
 
 from clickloom_workers.reading.content import CHUNK_BYTES, Content
+from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.sorting import Key
 
 ORDINAL_BITS = 16
@@ -27,6 +28,8 @@ class Version:
     lines: int
     # Of its events, those with keys up to this are committed. None once they all are.
     cut: Key | None
+    # If it had records of unknown types, a hash of the types that were known.
+    known_types: int = 0
     # Where line 0 of the file is, among all the lines of this run.
     base: int = 0
 
@@ -47,12 +50,14 @@ class Span:
 
 
 class Ledger:
-    """Stored as name: [first, lines], followed by the cut while there is one."""
+    """Stored as name: [first, lines, known types], followed by the cut while there is one."""
 
-    def __init__(self, stored: Mapping[str, Any]) -> None:
+    def __init__(self, stored: Mapping[str, Any], layout: Layout) -> None:
+        types = repr((layout.paths["type"], sorted(layout.types.items())))
+        self._known_types = xxhash.xxh32_intdigest(types.encode())
         self._versions = {
-            name: Version(name, first, lines, (cut[0], cut[1]) if cut else None)
-            for name, (first, lines, *cut) in stored.items()
+            name: Version(name, first, lines, (cut[0], cut[1]) if cut else None, known_types)
+            for name, (first, lines, known_types, *cut) in stored.items()
         }
         self._sizes = {version.size for version in self._versions.values()}
         self._in_this_run: set[str] = set()
@@ -69,6 +74,9 @@ class Ledger:
         spans: list[Span] = []
         for at, version in enumerate(chain):
             stop = min((later.first for later in chain[at + 1 :]), default=None)
+            if version.known_types not in (0, self._known_types):
+                # What was ignored may count now. The rest has its ids, and will be duplicates.
+                version.cut, version.known_types = NOTHING_COMMITTED, 0
             if version.cut is None or version.name in self._in_this_run:
                 continue
             if stop is not None and stop <= version.first:
@@ -82,6 +90,13 @@ class Ledger:
             spans.append(Span(first, stop, version, version.name))
         return spans
 
+    def note(self, spans: list[Span], lines: int, *, has_ignored: bool) -> None:
+        """What reading the claimed lines has shown."""
+        if spans[-1].stop is None:
+            spans[-1].version.lines = lines
+        for span in spans:
+            span.version.known_types = self._known_types if has_ignored else 0
+
     def stored(self, cut: Key | None) -> dict[str, list[int]]:
         """The ledger once this run has committed up to `cut`, or everything."""
         entries = {}
@@ -89,7 +104,7 @@ class Ledger:
             own = version.cut
             if own and name in self._in_this_run:
                 own = cut and max(own, (cut[0], cut[1] - (version.base << ORDINAL_BITS)))
-            entries[name] = [version.first, version.lines, *(own or ())]
+            entries[name] = [version.first, version.lines, version.known_types, *(own or ())]
         return entries
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
+import pyarrow as pa
 
 from clickloom_models.jit import Array
 
@@ -27,13 +28,14 @@ class Spool:
 
     def put(self, frame: pl.DataFrame) -> range:
         data = io.BytesIO()
-        frame.write_ipc(data, compression="uncompressed")
+        frame.write_ipc_stream(data, compression="uncompressed")
         start = self._file.seek(0, io.SEEK_END)
         return range(start, start + self._file.write(data.getbuffer()))
 
     def get(self, extent: range) -> pl.DataFrame:
         self._file.seek(extent.start)
-        return pl.read_ipc(self._file.read(len(extent)))
+        # Arrow uses the bytes where they are; Polars would copy them and check them again.
+        return pl.DataFrame(pa.ipc.open_stream(self._file.read(len(extent))).read_all())
 
     def close(self) -> None:
         self._file.close()
@@ -54,7 +56,9 @@ class Sorter:
         self._runs: list[list[_Block]] = []
 
     def add(self, frame: pl.DataFrame) -> None:
+        """A column of nothing but nulls is left out, and may be missing from the batches."""
         if frame.height:
+            frame = pl.DataFrame([c for c in frame.get_columns() if c.null_count() < len(c)])
             self._held.append(frame)
             self._held_bytes += _bytes_of(frame)
         if self._held_bytes >= RUN_BYTES:
@@ -70,7 +74,7 @@ class Sorter:
                 self._runs = [self._write(self._merge(group)) for group in groups]
         waiting = None
         for frame in self._merge(self._runs) if self._runs else self._take_held():
-            waiting = frame if waiting is None else pl.concat([waiting, frame])
+            waiting = frame if waiting is None else pl.concat([waiting, frame], how="diagonal")
             while waiting.height >= rows:
                 yield waiting[:rows].rechunk()
                 waiting = waiting[rows:]
@@ -118,7 +122,7 @@ def _bytes_of(frame: pl.DataFrame) -> int:
 
 
 def _sorted(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    frame = pl.concat(frames)
+    frame = pl.concat(frames, how="diagonal")
     major, minor = _keys(frame)
     order = np.lexsort((minor, major))
     return frame if (np.diff(order) == 1).all() else frame.rechunk()[order]

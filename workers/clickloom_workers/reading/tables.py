@@ -15,6 +15,7 @@ import pyarrow as pa
 from pyarrow import csv as arrow_csv
 
 from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import Array
 from clickloom_workers.reading.faults import NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
 from clickloom_workers.reading.layouts import Layout, fold
 from clickloom_workers.reading.limits import MAX_RECORD_BYTES
@@ -73,6 +74,18 @@ def _columns_of(names: list[str], layout: Layout) -> dict[str, list[int]]:
     return {field: list(dict.fromkeys(at)) for field, at in found.items() if at and field != "ads"}
 
 
+def _misleads_arrow(data: bytes, delimiter: str) -> bool:
+    """Arrow ends a row at a lone CR, and takes a quote that follows a space for text."""
+    if b"\r" in data and data.count(b"\r") != data.count(b"\r\n"):
+        return True
+    if b'"' not in data:
+        return False
+    codes = np.frombuffer(data, np.uint8)
+    before = np.flatnonzero(codes == ord('"')) - 1
+    before = before[codes[before] == ord(" ")] - 1
+    return bool(np.isin(codes[before], list(f"{delimiter} \n".encode())).any())
+
+
 class Table:
     """A record's number is that of its first line."""
 
@@ -93,19 +106,13 @@ class Table:
         self._lines_to_skip -= len(skipped)
         ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
         bounds = np.concatenate([[0], ends])
-        frame = (
-            self._read_whole(data, len(ends))
-            if np.diff(bounds).max(initial=0) <= MAX_RECORD_BYTES
-            else None
-        )
         faults: Faults = {}
-        if frame is None:
-            firsts, stops, frame = self._read_row_by_row(data, faults, is_last)
-            span = len(ends) - self._unfinished.count(b"\n")
-            numbers = np.array(firsts, np.int64)
+        stops: dict[int, int] = {}
+        if quick := self._read_whole(data, bounds):
+            numbers, frame, faults = quick
         else:
-            span, numbers, stops = len(ends), np.arange(len(ends)), {}
-            self.has_utf8 |= not data.isascii()
+            numbers, frame = self._read_row_by_row(data, faults, stops, is_last)
+        span = len(ends) - self._unfinished.count(b"\n")
         offset = len(skipped)
 
         def raw(number: int) -> bytes:
@@ -120,35 +127,55 @@ class Table:
         shifted = {number + offset: fault for number, fault in faults.items()}
         return Records(span + offset, numbers + offset, self._columns(frame), shifted, raw)
 
-    def _read_whole(self, data: bytes, lines: int) -> pl.DataFrame | None:
-        """The quick way, for chunks in which every line is one good row."""
+    def _read_whole(self, data: bytes, bounds: Array) -> tuple[Array, pl.DataFrame, Faults] | None:
+        """The quick way, for a chunk of UTF-8 in which every row is one line."""
         names, used = list(map(str, range(len(self._names)))), list(map(str, self._used))
-        delimiter = self.header.delimiter
-        if not used or f'{delimiter} "'.encode() in data:
+        delimiter, lines = self.header.delimiter, len(bounds) - 1
+        too_long = np.diff(bounds).max(initial=0) > MAX_RECORD_BYTES
+        if too_long or not used or _misleads_arrow(data, delimiter):
             return None
+        odd: list[int] = []
+
+        def set_aside(row: arrow_csv.InvalidRow) -> str:
+            odd.append(row.number - 1)
+            return "skip" if len(odd) <= lines // 4 else "error"
+
+        # A row more, which a quote left open on the last line would swallow.
+        text = data + (delimiter * (len(names) - 1) + "\n").encode()
         try:
-            # A row more, which a quote left open on the last line would swallow.
+            is_ascii = data.isascii() or not data.decode()
             table = arrow_csv.read_csv(
-                pa.BufferReader(data + (delimiter * (len(names) - 1) + "\n").encode()),
+                pa.BufferReader(text),
                 arrow_csv.ReadOptions(
-                    use_threads=False, block_size=2 * len(data) + len(names), column_names=names
+                    use_threads=False, block_size=len(text) + 1, column_names=names
                 ),
                 arrow_csv.ParseOptions(
-                    delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+                    delimiter=delimiter,
+                    newlines_in_values=True,
+                    ignore_empty_lines=False,
+                    invalid_row_handler=set_aside,
                 ),
                 arrow_csv.ConvertOptions(
                     column_types=dict.fromkeys(used, pa.string()), include_columns=used
                 ),
             )
-        except pa.ArrowInvalid:
+        except (pa.ArrowInvalid, UnicodeDecodeError):
             return None
-        return pl.DataFrame(table)[:lines] if len(table) == lines + 1 else None
+        if len(table) + len(odd) != lines + 1 or lines in odd:
+            return None
+        faults: Faults = {}
+        rest = b"".join(data[bounds[line] : bounds[line + 1]] for line in odd)
+        if odd and len(self._read_row_by_row(rest, faults, {}, is_last=True)[0]):
+            return None
+        self.has_utf8 |= not is_ascii
+        numbers = np.delete(np.arange(lines), odd)
+        return numbers, pl.DataFrame(table)[:-1], {odd[at]: fault for at, fault in faults.items()}
 
     def _read_row_by_row(
-        self, data: bytes, faults: Faults, is_last: bool
-    ) -> tuple[list[int], dict[int, int], pl.DataFrame]:
-        """The first lines of good rows, where those of several lines stop, and their cells."""
-        firsts, stops, rows = [], {}, []
+        self, data: bytes, faults: Faults, stops: dict[int, int], is_last: bool
+    ) -> tuple[Array, pl.DataFrame]:
+        """The first lines of the good rows, and their cells. `stops` gets the ends of long rows."""
+        firsts, rows = [], []
         used = [at in self._used for at in range(self._width)]
         for first, stop, text, cells in self._rows(data, is_last):
             if stop > first + 1:
@@ -170,7 +197,8 @@ class Table:
                 )
                 faults[first] = Fault("wrong number of cells", detail)
         schema = dict.fromkeys(map(str, self._used), pl.String)
-        return firsts, stops, pl.DataFrame(list(zip(*rows, strict=True)), schema, orient="col")
+        columns = list(zip(*rows, strict=True))
+        return np.array(firsts, np.int64), pl.DataFrame(columns, schema, orient="col")
 
     def _rows(self, data: bytes, is_last: bool) -> Iterator[tuple[int, int, str, list[str]]]:
         """A quote that opens no proper cell is text, so that it cannot swallow the next rows."""

@@ -1,0 +1,103 @@
+import gzip
+import io
+import json
+import uuid
+from datetime import UTC, datetime
+from decimal import Decimal
+
+import pyarrow as pa
+import pytest
+from pyarrow import parquet
+
+from clickloom_models.errors import ClickloomError
+from tests.workers.reading.samples import START_S, decode, impression, lines, read, read_bytes
+
+RECORDS = [impression(at, query=f'é [{at}], "x" \\', interests=["b", "a"]) for at in range(5)]
+
+
+def zstd(data):
+    return pa.compress(data, "zstd", asbytes=True)
+
+
+def as_parquet(table, **options):
+    file = io.BytesIO()
+    parquet.write_table(table, file, **options)
+    return file.getvalue()
+
+
+PACKINGS = {
+    "lines": lines,
+    "byte-order mark and CRLF": lambda r: b"\xef\xbb\xbf" + lines(r).replace(b"\n", b"\r\n"),
+    "UTF-16": lambda records: lines(records).decode().encode("utf-16"),
+    "gzip in members": lambda r: gzip.compress(lines(r[:2])) + gzip.compress(lines(r[2:])),
+    "zstd in frames": lambda records: zstd(lines(records[:2])) + zstd(lines(records[2:])),
+    "array": lambda records: json.dumps(records).encode(),
+    "indented array in gzip": lambda records: gzip.compress(json.dumps(records, indent=2).encode()),
+    "indented objects": lambda r: "\n".join(json.dumps(each, indent=2) for each in r).encode(),
+    "Parquet": lambda records: as_parquet(pa.Table.from_pylist(records)),
+}
+
+
+@pytest.mark.parametrize("name", PACKINGS)
+def test_each_packing_reads_alike_and_adds_only_new_records_as_it_grows(tmp_path, name):
+    outcome = read_bytes(tmp_path, PACKINGS[name](RECORDS[:3]))
+    (tmp_path / "events").write_bytes(PACKINGS[name](RECORDS))
+    assert read(tmp_path, "events", after=outcome).unordered() == decode(RECORDS).unordered()
+
+
+def test_bad_element_of_an_array_is_rejected_by_its_number(tmp_path):
+    outcome = read_bytes(tmp_path, json.dumps([*RECORDS[:2], 7, *RECORDS[2:]]))
+    assert len(outcome.events) == 5
+    assert [reject["place"] for reject in outcome.rejects] == [f"{tmp_path}/events record 3"]
+
+
+def test_json_lines_with_a_damaged_first_line_are_still_json(tmp_path):
+    outcome = read_bytes(tmp_path, lines(RECORDS)[20:])
+    assert (len(outcome.events), outcome.causes) == (4, ["invalid JSON"])
+
+
+@pytest.mark.parametrize(
+    "stamp_type", [pa.timestamp("ns", "Asia/Tokyo"), pa.timestamp("ms", "UTC"), pa.timestamp("us")]
+)
+def test_parquet_types_read_as_their_text(tmp_path, stamp_type):
+    user = uuid.UUID(int=2**128 - 2)
+    columns = {
+        "Timestamp": pa.array([datetime.fromtimestamp(START_S + 1, UTC)] * 2, stamp_type),
+        "position": pa.array([Decimal("2.00")] * 2),
+        "item": [{"sku": 2**62 + 1, "image": b"\xff", "sizes": [b"\xfe"]}] * 2,
+        "query": pa.array([b"watch"] * 2),
+        "user_id": pa.array([user.bytes] * 2, pa.uuid()),
+        "gender": pa.array(["f"] * 2).dictionary_encode(),
+        "age": [float("nan"), 34.0],
+        "tags": pa.array([[("k", b"v")], []], pa.map_(pa.string(), pa.binary())),
+        "wait": pa.array([1, 2], pa.duration("s")),
+        "clicked": [None, True],
+    }
+    outcome = read_bytes(tmp_path, as_parquet(pa.table(columns)), fields={"ad_id": "item.sku"})
+    first, second, _ = outcome.events
+    expected = {"time_us": (START_S + 1) * 10**6, "position": 2, "ad_id": str(2**62 + 1)}
+    expected |= {"query": "watch", "user_id": user.hex, "gender": "f"}
+    assert {name: first[name] for name in expected} == expected
+    assert (first.get("age"), second["age"]) == (None, "34")
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (gzip.compress(lines(RECORDS))[:-20], "damaged or cut short"),
+        (zstd(lines(RECORDS))[:-20], "Truncated"),
+        (PACKINGS["Parquet"](RECORDS)[:-20], "damaged or cut short"),
+        (b"PK\x03\x04 a workbook", "save it as CSV"),
+        (b"just some words\n", "is not JSON, Parquet or a table"),
+        (lines(RECORDS).decode().encode("utf-16")[:-1], "input.encoding"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_file_that_cannot_be_read_is_refused_with_the_reason(tmp_path, data, message):
+    with pytest.raises(ClickloomError, match=message):
+        read_bytes(tmp_path, data)
+
+
+@pytest.mark.parametrize("data", [b"", b"\n", b"[]", b"timestamp,ad_id\n"])
+def test_file_with_no_records_gives_nothing(tmp_path, data):
+    assert read_bytes(tmp_path, data).unordered() == ([], [], 0)

@@ -1,0 +1,148 @@
+import csv
+import io
+import random
+
+import pytest
+
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.events import Kind
+from tests.workers.reading.samples import START_S, START_US, decode, read, read_bytes
+
+NAMES = ["timestamp", "impression_id", "position", "ad_id", "query", "clicked"]
+ROWS = [
+    [str(START_S), "i1", "1", "007", 'café, 5" wide', "1"],
+    [str(START_S + 1), "i2", "2", "12345678901234567890", "null", "0"],
+    [str(START_S + 2), "i3", "3", "a", "", "0"],
+]
+HEADER = ",".join(NAMES) + "\n"
+
+
+def table(rows=ROWS, names=NAMES, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows([names, *rows])
+    return text.getvalue()
+
+
+def as_events(rows):
+    return decode([dict(zip(NAMES, row, strict=True)) for row in rows]).unordered()
+
+
+def plain(number, query="q", position=1, timestamp=START_S):
+    return f"{timestamp},i{number},{position},a,{query},0\n"
+
+
+VARIATIONS = {
+    "clean": table(),
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t"),
+    "bars": table(delimiter="|"),
+    "byte-order mark": "\ufeff" + table(quoting=csv.QUOTE_ALL),
+    "UTF-16": table(delimiter="\t").encode("utf-16"),
+    "CRLF": table(lineterminator="\r\n"),
+    "CR": table(lineterminator="\r"),
+    "blank rows": table(lineterminator="\n\n,,,,,\n  \n"),
+    "no last newline": table().rstrip(),
+    "title": "Clicks, by position; March\n\n" + table(),
+    "header case and spacing": table(names=[f" {n.replace('_', ' ').title()}" for n in NAMES]),
+    "delimiter after each row": HEADER + table(lineterminator=",\n").partition("\n")[2],
+    "delimiter after the header": table().replace("\n", ",\n", 1),
+    "space after delimiters": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "repeated header": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
+    "spreadsheet numbers": table().replace(",2,", ",2.0,").replace(",3,", ",3E+00,"),
+    "TRUE and no": table().replace(",1\n", ",TRUE\n").replace(",0\n", ",no\n"),
+    "yes and empty": table().replace(",1\n", ",yes\n").replace(",0\n", ",\n"),
+    "1.0 and NULL": table().replace(",1\n", ",1.0\n").replace(",0\n", ",NULL\n"),
+}
+
+
+@pytest.mark.parametrize("name", VARIATIONS)
+def test_variation_reads_like_the_same_records_in_json(tmp_path, name):
+    assert read_bytes(tmp_path, VARIATIONS[name]).unordered() == as_events(ROWS)
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_quoted_cells_survive_any_chunk_boundary(tmp_path, small_buffers, seed):
+    rng = random.Random(seed)
+    texts = (
+        "".join(rng.choices(["a", "é", ",", '"', "\n", "\r\n", " b"], k=40)) for _ in range(150)
+    )
+    rows = [[START_S, f"i{at}", 1, "a", text, 0] for at, text in enumerate(texts)]
+    assert read_bytes(tmp_path, table(rows)).unordered() == as_events(rows)
+
+
+def test_quote_left_open_swallows_no_row(tmp_path):
+    queries = ['"metal watch', "plain", '5" and "6', '"last']
+    outcome = read_bytes(tmp_path, HEADER + "".join(map(plain, range(4), queries)))
+    assert outcome.column("query") == queries
+
+
+@pytest.mark.parametrize("query", ["one line", '"two\nlines"'])
+def test_bad_rows_have_their_line_and_a_record_that_can_be_replayed(tmp_path, query):
+    good = "".join(map(plain, range(10, 20)))
+    text = "Title\n" + HEADER + plain(1, query) + plain(2, "a,b") + plain(3, position=0) + good
+    cut, zero = read_bytes(tmp_path, text).rejects
+    first = 4 + query.count("\n")
+    assert (cut["cause"], cut["place"]) == (
+        "wrong number of cells",
+        f"{tmp_path}/events line {first}",
+    )
+    assert zero["place"].endswith(f"line {first + 1}")
+    assert decode([zero["record"]], first_position=0).column("impression_id") == ["i3"]
+
+
+def test_missing_users_are_anonymous_and_namibia_is_a_country(tmp_path):
+    rows = [[START_S, 1, "a", 0, user, "NA"] for user in ("NULL", "\\N", "nan", "u")]
+    outcome = read_bytes(
+        tmp_path, table(rows, ["timestamp", "position", "ad_id", "clicked", "user_id", "geo"])
+    )
+    assert (outcome.column("user_id"), outcome.column("geo")) == ([None] * 3 + ["u"], ["NA"] * 4)
+
+
+def test_legacy_encoding_is_refused_until_it_is_named(tmp_path):
+    with pytest.raises(ClickloomError, match=r"line 2.*input\.encoding"):
+        read_bytes(tmp_path, table().encode("cp1252"))
+    assert read(tmp_path, "events", encoding="cp1252").unordered() == as_events(ROWS)
+
+
+def test_one_damaged_row_in_utf8_is_a_reject(tmp_path):
+    outcome = read_bytes(tmp_path, table().encode().replace(b"null", b"n\xffll"))
+    assert (len(outcome.impressions), outcome.causes) == (2, ["invalid UTF-8"])
+
+
+def dated(*dates):
+    return HEADER + "".join(plain(at, timestamp=date) for at, date in enumerate(dates))
+
+
+def test_one_date_at_the_end_settles_the_order_of_the_rest(tmp_path, small_buffers):
+    outcome = read_bytes(tmp_path, dated(*["01/03/2026 10:00"] * 300, "13/03/2026 10:00"))
+    assert outcome.column("time_us")[:300] == [START_US] * 300
+
+
+@pytest.mark.parametrize("others", [["03/03/2026"] * 3, ["13/03/2026", "03/13/2026"]])
+def test_dates_that_nothing_settles_are_refused(tmp_path, others):
+    with pytest.raises(ClickloomError, match=r'"03/04/2026".*input\.date_order'):
+        read_bytes(tmp_path, dated("03/04/2026", "03/04/2026", *others))
+
+
+def test_positions_that_count_from_zero_are_refused_until_the_setting_says(tmp_path):
+    with pytest.raises(ClickloomError, match=r"input\.first_position = 0"):
+        read_bytes(tmp_path, HEADER + "".join(plain(at, position=at % 5) for at in range(10)))
+    assert read(tmp_path, "events", first_position=0).column("position") == [1, 2, 3, 4, 5] * 2
+
+
+@pytest.mark.parametrize(
+    ("name", "patterns", "kind"),
+    [
+        ("Clicks_March.csv", {}, Kind.CLICK),
+        ("taps.csv", {}, Kind.IMPRESSION),
+        ("taps.csv", {"click_files": ["tap*"]}, Kind.CLICK),
+    ],
+)
+def test_table_with_positions_holds_clicks_if_its_name_says_so(tmp_path, name, patterns, kind):
+    text = table([row[:4] for row in ROWS], NAMES[:4])
+    assert read_bytes(tmp_path, text, name, **patterns).column("kind") == [kind] * 3
+
+
+def test_labelled_table_holds_impressions_whatever_its_name(tmp_path):
+    text = VARIATIONS["yes and empty"]
+    assert read_bytes(tmp_path, text, "clicks.csv").unordered() == as_events(ROWS)
