@@ -25,7 +25,7 @@ from clickloom_models.text.normalize import normalize
 from clickloom_models.text.tokens import AdTexts, TextColumn
 
 Columns = Mapping[str, Sequence[str]]
-_normalized = lru_cache(maxsize=256)(normalize)
+_REMEMBERED_CHARACTERS = 256
 
 
 class OnlineReader:
@@ -55,11 +55,17 @@ class OnlineReader:
         values = np.empty((len(only.names), rows))
         now_us = read_counters(self._counters, layout, hashes, values)
         if only.similarity or only.lexical:
-            texts = AdTexts(*(self._words(name, columns, hashes) for name in TEXT_FIELDS[:3]))
+            names = TEXT_FIELDS if only.lexical else TEXT_FIELDS[:3]
+            given = chain.from_iterable(self._texts(name, columns, hashes) for name in names)
+            words = TextColumn.of(Strings.of(given))  # all at once: each call has a fixed cost
+            query, title, description, url = (
+                words.take(slice(part * rows, (part + 1) * rows)) for part in range(4)
+            )
+            texts = AdTexts(query, title, description)
             if only.similarity:
                 values[only.similarity] = self.matrix.similarities(texts)
             if only.lexical:
-                values[only.lexical] = lexical_features(texts, self._words("url", columns, hashes))
+                values[only.lexical] = lexical_features(texts, url)
         times_us, positions = np.full(rows, now_us), np.full(rows, position, np.int32)
         features = Features(only.names, values, layout.fields, hashes, times_us, positions)
         if only.prediction:
@@ -69,28 +75,45 @@ class OnlineReader:
                 predicted[0], predicted[1] = live[1].predict(features.for_model()), live[0]
         return features
 
-    def _words(self, name: str, columns: Columns, hashes: Array) -> TextColumn:
-        return TextColumn.of(Strings.of(self._texts(name, columns, hashes)))
-
     def _hash(self, columns: Columns) -> Array:
         fields, rows = self.layout.fields, len(next(iter(columns.values())))
-        names = [name for name in columns if name != "age"]
-        cleaned = (
-            map(_normalized if name == "query" else str.strip, columns[name]) for name in names
-        )
         hashes = np.zeros((len(fields), rows), np.uint64)
-        given = hash_strings(Strings.of(chain.from_iterable(cleaned)))
-        hashes[[fields.index(name) for name in names]] = given.reshape(len(names), rows)
-        if "age" in columns:
-            hashes |= hash_fields(pl.DataFrame({"age": columns["age"]}), fields)
+        for name, texts in columns.items():
+            place = fields.index("age_band" if name == "age" else name)
+            if rows and texts.count(texts[0]) == rows and len(texts[0]) <= _REMEMBERED_CHARACTERS:
+                hashes[place] = _hash_one(name, texts[0])  # as for the query and user of a page
+            else:
+                hashes[place] = _hash_many(name, texts)
         return hashes
 
     def _texts(self, name: str, columns: Columns, hashes: Array) -> Sequence[str]:
-        values = hashes[self.layout.fields.index(name)].tolist()
-        if name not in columns:
-            return self._catalogue.texts.get(values)
-        given = columns[name]
-        if name == "query" or all(map(str.strip, given)):
+        given = columns.get(name)
+        if given is not None and (name == "query" or all(map(str.strip, given))):
             return given
-        stored = self._catalogue.texts.get(values)
-        return [text.strip() or known for text, known in zip(given, stored, strict=True)]
+        values = hashes[self.layout.fields.index(name)].tolist()
+        if given is None:
+            return self._catalogue.texts.get(values)
+        given = list(map(str.strip, given))
+        wanted = [0 if text else value for text, value in zip(given, values, strict=True)]
+        stored = self._catalogue.texts.get(wanted)
+        return [text or known for text, known in zip(given, stored, strict=True)]
+
+
+def as_text(value: object) -> str:
+    """A field as events have it. Ids are text, so 7, 7.0 and "7" are one id."""
+    if isinstance(value, list):
+        return ",".join(sorted(str(item).strip() for item in value))
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
+def _hash_many(name: str, texts: Sequence[str]) -> Array:
+    if name == "age":
+        return hash_fields(pl.DataFrame({name: list(map(str.strip, texts))}), ("age_band",))[0]
+    return hash_strings(Strings.of(map(normalize if name == "query" else str.strip, texts)))
+
+
+@lru_cache(maxsize=4096)
+def _hash_one(name: str, text: str) -> np.uint64:
+    return _hash_many(name, [text])[0]

@@ -194,7 +194,7 @@ def _first_usable_row(history: History, trained_until_us: int, times_us: Array) 
 def _score_unlogged(
     history: History, texts: AdTexts, times_us: Array, logged: Array, out: Array
 ) -> None:
-    """Each row is scored by the newest matrix that is older than it: the live one, or a snapshot."""
+    """Each row is scored by the newest matrix older than it: the live one, or a snapshot."""
     matrix, stop = MatrixReader(history.project.matrix), len(times_us)
     vectors: WordVectors | None = matrix.current()
     while vectors is not None and not logged[:stop].all():

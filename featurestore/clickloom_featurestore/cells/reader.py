@@ -1,12 +1,14 @@
 """Cells as another process sees them: the writer's table if there is one, then RocksDB."""
 
+import os
 import time
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
-from clickloom_featurestore.cells.disk import DATABASE, FILTER, decode_cells, encode_keys
+from clickloom_featurestore.cells.disk import DATABASE, FILTER
+from clickloom_featurestore.cells.read_cache import ReadCache
 from clickloom_featurestore.cells.sharing import CHANGES, SIGNALS, TOKEN, table_path
 from clickloom_featurestore.cells.table import BUSY, CELL, Table, gather
 from clickloom_featurestore.locks import is_locked
@@ -35,29 +37,32 @@ class CellReader:
     def __init__(self, folder: Path, shared: Path) -> None:
         self._folder, self._shared = folder, shared
         self._database = Secondary(folder / DATABASE)
+        self._caches: dict[int, ReadCache] = {}
         self._signals: memoryview | None = None
         self._mapping = _Mapping(0, 0, Table.over(_NOTHING), _NOTHING.view(np.uint64))
 
-    def read(self, keys: Array, width: int) -> tuple[Array, Array]:
+    def read(self, keys: Array, width: int, kind: np.dtype = CELL) -> tuple[Array, Array]:
         """Key `i` has `counts[i]` cells, from `cells[i * width]`. Returns cells and counts."""
-        cells, counts = np.empty(len(keys) * width, CELL), np.empty(len(keys), np.int64)
+        memory = np.empty(len(keys) * width * CELL.itemsize, np.uint8)
+        cells, counts = np.frombuffer(memory, CELL), np.empty(len(keys), np.int64)
         deadline = time.monotonic() + _PATIENCE_SECONDS
         while True:
             _, _, table, stored = self._current()
             if not gather(table.cells, table.versions, stored, keys, cells, counts):
-                return cells, counts
-            if BUSY not in counts or time.monotonic() > deadline or not self._writer_is_alive():
+                break
+            if counts.min() != BUSY or time.monotonic() > deadline or not self._writer_is_alive():
+                # Read after the table was: an evicted key is in this fold or an earlier one.
+                self._cache().settle(keys, cells, counts, self._current().changes)
                 break
             time.sleep(0.0002)
-        cold = np.flatnonzero(counts < 0)
-        wanted, each = np.unique(keys[cold], return_inverse=True)
-        # Read after the table was: a key seen to be evicted is in this fold or an earlier one.
-        values = self._database.get(encode_keys(wanted), self._current().changes)
-        fetched, sizes = decode_cells(wanted, values)
-        grid = np.empty((len(wanted), width), CELL)
-        grid[np.arange(width) < sizes[:, None]] = fetched
-        cells.reshape(-1, width)[cold], counts[cold] = grid[each], sizes[each]
-        return cells, counts
+        return np.frombuffer(memory, kind), counts  # much quicker than `view`
+
+    def _cache(self) -> ReadCache:
+        """A forked child makes its own: its parent's may have been locked."""
+        process = os.getpid()
+        return self._caches.get(process) or self._caches.setdefault(
+            process, ReadCache(self._database)
+        )
 
     def _writer_is_alive(self) -> bool:
         return is_locked(self._folder / SIGNALS)

@@ -6,6 +6,7 @@ from typing import Any
 from feast.protos.feast.types.Value_pb2 import Value
 from feast.type_map import feast_value_type_to_python_type
 
+from clickloom_featurestore.online import as_text
 from clickloom_models.errors import ClickloomError
 
 EntityRows = list[dict[str, Any]] | Mapping[str, Any]
@@ -39,18 +40,10 @@ def is_text(values: list[Any]) -> bool:
 
 
 def to_texts(name: str, values: list[Any], *, optional: bool) -> list[str]:
-    """Ids are text, so 7 and "7" are one id."""
     if is_text(values):
         return values
     plain = [feast_value_type_to_python_type(v) if isinstance(v, Value) else v for v in values]
-    missing = [value is None or value != value for value in plain]
-    if any(missing) and not optional:
-        raise NullKeyError(
-            f'{name} is null in entity row {missing.index(True)}. Pass "" for one that is unknown.'
-        )
-    return ["" if absent else _text(value) for value, absent in zip(plain, missing, strict=True)]
-
-
-def _text(value: object) -> str:
-    """A column of ids that has been through pandas may hold 7.0."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    nulls = (row for row, value in enumerate(plain) if value is None or value != value)
+    if not optional and (row := next(nulls, None)) is not None:
+        raise NullKeyError(f'{name} is null in entity row {row}. Pass "" for one that is unknown.')
+    return list(map(as_text, plain))

@@ -1,0 +1,1 @@
+"""Scoring ads over HTTP."""
