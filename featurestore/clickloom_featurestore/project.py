@@ -12,6 +12,7 @@ from clickloom_featurestore.config import load_settings
 from clickloom_featurestore.locks import try_exclusive
 from clickloom_featurestore.log.manifest import Manifest, read_manifest
 from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.swap import finish_swap
 from clickloom_models.errors import ClickloomError
 
 
@@ -55,6 +56,7 @@ class Project:
 
     def manifest(self) -> Manifest:
         """The latest commit, refused if it was made under settings that give it another meaning."""
+        finish_swap(self.state)
         manifest, shape = read_manifest(self.log), self.settings.shape()
         if changed := [key for key, value in manifest.shape.items() if shape.get(key) != value]:
             raise ClickloomError(
@@ -73,6 +75,7 @@ class Project:
                     f"Another writer (ingest or worker) is running on {self.folder}. "
                     "Wait for it to finish, or stop it."
                 )
+            finish_swap(self.state)
             yield
 
     @contextmanager

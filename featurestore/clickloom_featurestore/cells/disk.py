@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pyarrow as pa
-from rocksdict import IngestExternalFileOptions, SstFileWriter
+from rocksdict import IngestExternalFileOptions, Rdict, SstFileWriter
 
 from clickloom_featurestore.cells.bloom import add_keys
 from clickloom_featurestore.cells.table import CELL
@@ -50,15 +50,18 @@ def _pairs(cells: Array) -> Iterator[tuple[Array, list[bytes]]]:
         yield keys[bounds[:-1]], values.to_numpy(zero_copy_only=False).tolist()
 
 
+def stored_position(database: Rdict) -> dict[str, int]:
+    return msgspec.json.decode(database.get(_POSITION_KEY) or b"{}")
+
+
 class Disk:
     """The writer's side of the store of record, with a filter of the keys that it may hold."""
 
     def __init__(self, folder: Path, filter_bytes: int) -> None:
         self._folder = folder
         self._database = open_writer(folder / DATABASE)
-        saved = self._database.get(_POSITION_KEY)
-        self.position: dict[str, int] = msgspec.json.decode(saved) if saved else {}
-        self.is_empty = saved is None
+        self.position = stored_position(self._database)
+        self.is_empty = self._database.get(_POSITION_KEY) is None
         path, words = folder / FILTER, filter_bytes // 8
         if self.is_empty or not path.exists() or path.stat().st_size != 8 * words:
             self._build_filter(path, words)

@@ -1,0 +1,1 @@
+"""Looking after the state: backups, retention, rebuilding, and forgetting a person."""

@@ -1,0 +1,133 @@
+"""Backing the state up, and restoring it."""
+
+import shutil
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+from clickloom_featurestore.log.manifest import read_manifest
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.swap import swap_in
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.upkeep.snapshot import recover, snapshot
+from clickloom_workers.upkeep.vault import Entry, Index, Vault, digest_of, open_vault
+
+
+class Copied(NamedTuple):
+    created: datetime
+    impressions: int
+    files: int
+    bytes: int
+    copied_bytes: int
+
+
+class NoBackupError(ClickloomError):
+    """The place can be reached, and holds no finished backup."""
+
+
+def backup(project: Project, target: Path | str) -> Copied:
+    """Make `target` hold the state as of now. A writer may carry on beside it."""
+    with open_vault(target) as vault, snapshot(project) as copy:
+        if vault.folder and vault.folder.is_relative_to(project.state):
+            raise ClickloomError(f"{vault.name} is inside the state folder. Choose another place.")
+        manifest, previous = read_manifest(copy.log), vault.index()
+        if previous and previous.impressions > manifest.tallies.impressions:
+            raise ClickloomError(
+                f"The backup in {vault.name} has {previous.impressions:,} impressions, and this "
+                f"project only {manifest.tallies.impressions:,}. Choose another place, or delete "
+                "that backup first."
+            )
+        earlier = previous.files if previous else ()
+        entries, sizes, copied_bytes = _entries(copy.state, earlier), vault.sizes(), 0
+        stored = {entry.digest for entry in earlier if sizes.get(entry.digest) == entry.size}
+        for entry in entries:
+            if entry.digest not in stored:
+                vault.put(copy.state / entry.path, entry.digest)
+                stored.add(entry.digest)
+                copied_bytes += entry.size
+        sizes = vault.sizes()
+        if vault.index() != previous or any(sizes.get(e.digest) != e.size for e in entries):
+            raise ClickloomError(
+                f"Another backup was written to {vault.name} meanwhile, and stands. "
+                "Let only one project back up to each place."
+            )
+        index = Index(
+            created=datetime.now(UTC),
+            shape=manifest.shape,
+            impressions=manifest.tallies.impressions,
+            files=entries,
+        )
+        vault.commit(index)
+        return _summary(index, copied_bytes)
+
+
+def restore(project: Project, source: Path | str) -> Copied:
+    """Fill a project that has no state. It takes the writer lock, and is all or nothing."""
+    with project.writer_lock(), project.scratch() as scratch:
+        if read_manifest(project.log).tables or any(project.models.glob("*/model.npz")):
+            raise ClickloomError(
+                f"{project.state} holds state already. Move it away, or restore into a new project."
+            )
+        copy = Project(scratch, project.settings)
+        with open_vault(source) as vault:
+            index = _download(vault, copy)
+        recover(copy)
+        swap_in(project.state, copy.state)
+        return _summary(index, sum(entry.size for entry in index.files))
+
+
+def _entries(state: Path, earlier: tuple[Entry, ...]) -> tuple[Entry, ...]:
+    """A file with the name, size and time that it had in the last backup is not read again."""
+    known = {(entry.path, entry.size, entry.modified_ns): entry.digest for entry in earlier}
+    entries = []
+    for path in sorted(filter(Path.is_file, state.rglob("*"))):
+        status = path.stat()
+        facts = path.relative_to(state).as_posix(), status.st_size, status.st_mtime_ns
+        with path.open("rb") as file:
+            entries.append(Entry(*facts, known.get(facts) or digest_of(file)))
+    return tuple(entries)
+
+
+def _download(vault: Vault, copy: Project) -> Index:
+    """If a newer backup takes this one's place meanwhile, go on with that."""
+    fetched: dict[str, Path] = {}
+    while True:
+        index = _usable_index(vault, copy)
+        for entry in index.files:
+            if entry.digest not in fetched:
+                if not vault.get(entry.digest, copy.folder / entry.digest):
+                    break
+                fetched[entry.digest] = copy.folder / entry.digest
+        else:
+            break
+        if vault.index() == index:
+            raise ClickloomError(
+                f"The backup in {vault.name} is damaged: its {entry.path} is missing or changed. "
+                "Restore another. Nothing was written."
+            )
+    placed: dict[str, Path] = {}
+    for entry in index.files:
+        (path := copy.state / entry.path).parent.mkdir(parents=True, exist_ok=True)
+        if entry.digest in placed:
+            shutil.copyfile(placed[entry.digest], path)
+        else:
+            placed[entry.digest] = fetched[entry.digest].rename(path)
+    return index
+
+
+def _usable_index(vault: Vault, project: Project) -> Index:
+    if (index := vault.index()) is None:
+        raise NoBackupError(f"{vault.name} holds no finished backup. Check the place.")
+    shape = project.settings.shape()
+    if changed := [key for key, value in index.shape.items() if shape.get(key) != value]:
+        raise ClickloomError(
+            f"The backup in {vault.name} was made with other values of {', '.join(changed)}. "
+            "Restore with those (its clickloom-backup.json lists them under shape), then change "
+            "them and run `clickloom rebuild`."
+        )
+    return index
+
+
+def _summary(index: Index, copied_bytes: int) -> Copied:
+    size = sum(entry.size for entry in index.files)
+    return Copied(index.created, index.impressions, len(index.files), size, copied_bytes)
