@@ -59,11 +59,11 @@ def clickloom(folder, *arguments, check=True, environment=None):
     return result
 
 
-def wait_until(condition, seconds=90):
+def wait_until(condition, seconds=90, every_s=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
-        time.sleep(0.01)
+        time.sleep(every_s)
     return result
 
 

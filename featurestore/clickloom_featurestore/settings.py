@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, field
 from msgspec.structs import replace
 
+from clickloom_featurestore.cluster_settings import ClusterSettings
 from clickloom_featurestore.families import (
     ATTRIBUTES,
     DEFAULT_FAMILIES,
@@ -48,9 +49,16 @@ class KafkaSettings(Section, frozen=True):
     clicks_topic: Annotated[
         str, Meta(description="Holds clicks; may be the same topic", min_length=1)
     ] = "clicks"
+    dead_letter_topic: Annotated[
+        str, Meta(description="Gets a copy of each rejected message; empty for none")
+    ] = ""
     client: Annotated[
         dict[str, Any], Meta(description="Passed to librdkafka as it is (SASL, TLS)")
     ] = field(default_factory=dict)
+
+    @property
+    def topics(self) -> set[str]:
+        return {self.impressions_topic, self.clicks_topic}
 
 
 class JoinSettings(Section, frozen=True):
@@ -122,6 +130,7 @@ class Settings(Section, frozen=True):
     ] = ATTRIBUTES
     input: InputSettings = field(default_factory=InputSettings)
     kafka: KafkaSettings = field(default_factory=KafkaSettings)
+    cluster: ClusterSettings = field(default_factory=ClusterSettings)
     join: JoinSettings = field(default_factory=JoinSettings)
     counters: CounterSettings = field(default_factory=CounterSettings)
     embedding: EmbeddingOptions = field(default_factory=EmbeddingOptions)

@@ -54,3 +54,9 @@ class Batch:
     progress: dict[str, object] = field(default_factory=dict)
     # The source expects no more events stamped before this.
     watermark_us: int = 0
+    # Ad events that are sent ahead of their turn, and will be counted when that comes.
+    previews: int = 0
+
+    @property
+    def is_empty(self) -> bool:
+        return not (len(self.events) or len(self.rejects) or self.ignored)

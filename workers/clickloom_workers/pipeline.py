@@ -15,12 +15,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
 import polars as pl
-from msgspec.structs import replace
 
-from clickloom_featurestore.log.manifest import Manifest
+from clickloom_featurestore.log.manifest import Manifest, Tallies
 from clickloom_featurestore.log.tables import CATALOGUE, CLICKS, DEAD_LETTERS, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
+from clickloom_models.errors import ClickloomError
 from clickloom_models.text.tokens import AdTexts
 from clickloom_workers.events import Batch, batch_limit
 from clickloom_workers.stages.embed import Embed
@@ -28,6 +28,17 @@ from clickloom_workers.stages.join import Join
 from clickloom_workers.stages.store import Store
 
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
+
+MEMBERSHIP = "cluster"  # the source of a replica
+
+
+def require_standalone(manifest: Manifest) -> None:
+    """Events that reached one replica alone would set it apart from the others."""
+    if member := manifest.sources.get(MEMBERSHIP):
+        raise ClickloomError(
+            f"This state is a replica of cluster {member['name']}. Produce the events to Kafka "
+            "and run `clickloom worker --cluster`, or part for good with `worker --leave-cluster`."
+        )
 
 
 class _Lane:
@@ -68,7 +79,7 @@ class Pipeline:
         while len(events) > limit:
             self._commit(Batch(events.head(limit)), events.head(limit))
             events = events.slice(limit)
-        if len(events) or len(batch.rejects) or batch.ignored or batch.progress:
+        if batch.progress or not batch.is_empty:
             self._commit(batch, events)
         else:
             self._storing.start(self._store.cells.fold_if_due)
@@ -97,10 +108,10 @@ class Pipeline:
             DEAD_LETTERS: pl.DataFrame([rejected_at.alias("time_us"), *batch.rejects]),
             **facts.redo,
         }
-        tallies = replace(facts.tallies, rejected=len(batch.rejects), ignored=batch.ignored)
+        aside = Tallies(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)
         latest = (facts.impressions["time_us"].to_numpy(), facts.clicks["click_us"].to_numpy())
         newest_us = int(max(times.max(initial=0) for times in latest))
-        rows = self._writer.commit(tables, tallies, newest_us, batch.progress)
+        rows = self._writer.commit(tables, facts.tallies.plus(aside), newest_us, batch.progress)
         self._join.settle()
         self._storing.start(self._store.add, rows[IMPRESSIONS], facts.hashes, rows[CLICKS])
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 from msgspec.structs import asdict
 
-from clickloom_workers.cli.context import Format, open_project, stop_on_signals
+from clickloom_workers.cli.context import Format, open_project
 from clickloom_workers.cli.output import Json, note, print_json, print_table, progress, say
 
 
@@ -81,44 +81,29 @@ def ingest(
         print_table(causes.items())
 
 
-def worker(
-    context: typer.Context,
-    format: Format = None,
-    until_caught_up: Annotated[
-        bool, typer.Option("--until-caught-up", help="Stop at the end of the topics.")
-    ] = False,
-    reset_offsets: Annotated[
-        bool, typer.Option("--reset-offsets", help="Read the topics from their start again.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
-    """Consume Kafka until stopped."""
-    project, stop = open_project(context), stop_on_signals()
-    from clickloom_workers.jobs.worker import run_worker
-
-    added = run_worker(
-        project, stop, format=format, until_caught_up=until_caught_up, reset_offsets=reset_offsets
-    )
-    if as_json:
-        print_json(added)
-    else:
-        note(f"Stopped after {added.impressions:,} impressions and {added.clicks:,} clicks.")
-
-
 def dead_letters(
     context: typer.Context,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="Write every record, to mend and ingest.")
     ] = None,
+    replay: Annotated[
+        bool, typer.Option("--replay", help="Send those from Kafka back to their topics.")
+    ] = False,
     last: Annotated[int, typer.Option(min=1, help="How many to show.")] = 20,
     as_json: Json = False,
 ) -> None:
     """Show the records that were rejected, with place and cause."""
     project = open_project(context)
-    from clickloom_workers.jobs.dead_letters import newest_dead_letters, write_dead_letters
+    from clickloom_workers.jobs.dead_letters import (
+        newest_dead_letters,
+        replay_dead_letters,
+        write_dead_letters,
+    )
 
     if output is not None:
         note(f"Wrote {write_dead_letters(project, output):,} records to {output}.")
+    if replay:
+        note(f"Sent {replay_dead_letters(project):,} records back to their topics.")
     letters = newest_dead_letters(project, last)
     if as_json:
         print_json({"dead_letters": letters})

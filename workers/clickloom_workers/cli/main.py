@@ -8,7 +8,17 @@ from typing import Annotated
 import typer
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.cli import events, features, models, start, status, train
+from clickloom_workers.cli import (
+    events,
+    features,
+    models,
+    serve,
+    start,
+    status,
+    train,
+    upkeep,
+    worker,
+)
 from clickloom_workers.cli.output import note
 
 app = typer.Typer(
@@ -35,13 +45,16 @@ for command in (
     start.init,
     events.simulate,
     events.ingest,
-    events.worker,
+    worker.worker,
     events.dead_letters,
     train.train,
     features.export,
     features.lookup,
     features.neighbors,
+    serve.serve,
     status.status,
+    upkeep.backup,
+    upkeep.restore,
 ):
     app.command()(command)
 app.add_typer(models.app, name="models")

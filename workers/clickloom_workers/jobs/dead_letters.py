@@ -7,6 +7,8 @@ from clickloom_featurestore.durable import replacing
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.project import Project
+from clickloom_workers.kafka.client import open_producer
+from clickloom_workers.kafka.dead_letters import deliver, replay_messages
 
 
 def newest_dead_letters(project: Project, count: int) -> list[dict[str, Any]]:
@@ -26,3 +28,10 @@ def write_dead_letters(project: Project, path: Path) -> int:
             file.writelines(record.replace(b"\n", b" ") + b"\n" for record in records)
             written += len(records)
     return written
+
+
+def replay_dead_letters(project: Project) -> int:
+    """Send those that came from Kafka back to their topics, and return how many there are."""
+    with open_log(project.log) as log:
+        letters = log.scan(DEAD_LETTERS).unique("place", maintain_order=True).collect()
+    return deliver(open_producer(project.settings.kafka), replay_messages(letters))

@@ -10,7 +10,7 @@ from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.project import Project
-from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.pipeline import open_pipeline, require_standalone
 from clickloom_workers.reading.files import FileSource
 
 
@@ -30,6 +30,7 @@ def ingest(
     """Count every event in these files that has not been counted, and close every window."""
     with project.writer_lock(), project.scratch() as scratch:
         before, causes, done = project.manifest(), Counter[str](), 0
+        require_standalone(before)
         files = [str(path) for path in paths]
         with (
             FileSource(files, project.settings, before.sources, scratch, format=format) as source,

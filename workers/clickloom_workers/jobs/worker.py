@@ -2,13 +2,14 @@
 
 import time
 from contextlib import closing
+from dataclasses import replace
 from threading import Event
 
 from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
 from clickloom_workers.kafka.source import KafkaSource
-from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.pipeline import MEMBERSHIP, open_pipeline, require_standalone
 
 _REPORT_SECONDS = 5.0
 
@@ -20,10 +21,13 @@ def run_worker(
     format: str | None = None,
     until_caught_up: bool = False,
     reset_offsets: bool = False,
+    leave_cluster: bool = False,
 ) -> Tallies:
     """Consume until `stop` is set, and return what this run added."""
     with project.writer_lock():
         before = project.manifest()
+        if not leave_cluster:
+            require_standalone(before)
         with (
             closing(KafkaSource(project.settings, before, format, reset_offsets)) as source,
             open_pipeline(project) as pipeline,
@@ -31,6 +35,8 @@ def run_worker(
         ):
             reported_s = time.monotonic()
             for batch in batches:
+                if pipeline.manifest.sources.get(MEMBERSHIP):
+                    batch = replace(batch, progress=batch.progress | {MEMBERSHIP: None})
                 pipeline.process(batch)
                 if time.monotonic() > reported_s + _REPORT_SECONDS:
                     source.report(pipeline.manifest)

@@ -22,8 +22,16 @@ _CONSUMER = {
     "enable.auto.offset.store": False,
     "enable.partition.eof": True,
     "auto.offset.reset": "error",
+    "isolation.level": "read_committed",
 }
-_DENIED = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
+_DENIED = (
+    KafkaError._AUTHENTICATION,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
+)
 _Client = TypeVar("_Client")
 _log = logging.getLogger("kafka")
 
@@ -60,9 +68,9 @@ def open_admin(settings: KafkaSettings) -> AdminClient:
 
 
 def open_consumer(
-    settings: KafkaSettings, group: str, defaults: dict[str, Any] | None = None
+    settings: KafkaSettings, group: str, required: dict[str, Any] | None = None
 ) -> Consumer:
-    return _open(Consumer, settings, _TUNING | (defaults or {}), _CONSUMER | {"group.id": group})
+    return _open(Consumer, settings, _TUNING, _CONSUMER | {"group.id": group} | (required or {}))
 
 
 def open_producer(settings: KafkaSettings, required: dict[str, Any] | None = None) -> Producer:
@@ -85,8 +93,12 @@ def poll(consumer: Consumer, at_once: int = 2048) -> tuple[list[Message], list[M
     return (list(filterfalse(Message.error, polled)) if notices else polled), notices
 
 
+def is_denied(error: KafkaError) -> bool:
+    return error.code() in _DENIED
+
+
 def raise_if_final(error: KafkaError) -> None:
     """Other errors pass: librdkafka retries until the brokers are back."""
-    if error.fatal() or error.code() in _DENIED:
+    if error.fatal() or is_denied(error):
         raise ClickloomError(f"Kafka stopped the worker: {error.str()}")
     _log.warning("%s", error.str())

@@ -13,7 +13,9 @@ from clickloom_models.errors import ClickloomError
 from clickloom_workers.events import Batch, Kind, batch_limit, event_schema
 from clickloom_workers.kafka.backlog import MESSAGE, Backlog
 from clickloom_workers.kafka.client import poll, raise_if_final
+from clickloom_workers.kafka.dead_letters import place_of
 from clickloom_workers.kafka.marks import Mark, Partition, release_bound_us
+from clickloom_workers.kafka.topics import RESET
 from clickloom_workers.reading.messages import MessageDecoder
 
 _HELD_MESSAGES = 200_000  # over all partitions; one that holds more than its share is paused
@@ -91,8 +93,7 @@ class TopicReader:
 
     def _hold(self, topic: str, messages: list[Message]) -> pl.DataFrame:
         def place(index: int) -> str:
-            message = messages[index]
-            return f"topic {topic} partition {message.partition()} offset {message.offset()}"
+            return place_of(messages[index])
 
         decoded = self._decoder.decode(
             list(map(Message.value, messages)), place, self._kinds[topic]
@@ -124,7 +125,7 @@ class TopicReader:
             raise ClickloomError(
                 f"Topic {partition[0]} partition {partition[1]} no longer holds offset "
                 f"{self._fetched.get(partition)}, so events were deleted before they were read. "
-                "To carry on without them, run `clickloom worker --reset-offsets`."
+                + RESET
             )
         else:
             raise_if_final(error)

@@ -12,7 +12,8 @@ from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 from clickloom_featurestore.log.manifest import Manifest
 from clickloom_featurestore.settings import Settings
 from clickloom_workers.events import Batch
-from clickloom_workers.kafka.client import open_admin, open_consumer
+from clickloom_workers.kafka.client import open_admin, open_consumer, open_producer
+from clickloom_workers.kafka.dead_letters import dead_letter_messages, deliver
 from clickloom_workers.kafka.marks import Partition, Watermark
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.topics import TopicWatch
@@ -35,6 +36,12 @@ class Position(NamedTuple):
         }
         return cls({topic: each["id"] for topic, each in stored.items()}, offsets)
 
+    def updated(self, newer: "Position") -> "Position":
+        """Offsets in a topic that has been recreated since are dropped."""
+        ids = self.topic_ids | newer.topic_ids
+        kept = {at: o for at, o in self.offsets.items() if ids[at[0]] == self.topic_ids[at[0]]}
+        return Position(ids, kept | newer.offsets)
+
     def stored(self) -> dict[str, Any]:
         return {
             topic: {
@@ -49,11 +56,11 @@ class KafkaSource:
     def __init__(
         self, settings: Settings, manifest: Manifest, format: str | None, reset_offsets: bool
     ) -> None:
-        kafka = settings.kafka
+        self._kafka = kafka = settings.kafka
+        self._letters = open_producer(kafka) if kafka.dead_letter_topic else None
         self._stored = manifest.sources.get(SOURCE, {})
         self._start = Position.of({} if reset_offsets else self._stored)
-        topics = {kafka.impressions_topic, kafka.clicks_topic}
-        self._topics = TopicWatch(open_admin(kafka), topics, self._start.topic_ids)
+        self._topics = TopicWatch(open_admin(kafka), kafka.topics, self._start.topic_ids)
         self._consumer = open_consumer(kafka, kafka.group_id)
         self._reader = TopicReader(self._consumer, settings, format)
         self._watermark = Watermark(settings.join.lateness.us, manifest.newest_us, time.monotonic())
@@ -64,9 +71,11 @@ class KafkaSource:
             self._take_up_partitions()
             self._reader.fetch()
             batch, marks = self._reader.release(), list(self._reader.marks.values())
-            stored = Position(self._topics.ids, self._start.offsets | self._reader.offsets).stored()
+            stored = self._start.updated(Position(self._topics.ids, self._reader.offsets)).stored()
             if stored != self._stored:
                 batch, self._stored = replace(batch, progress={SOURCE: stored}), stored
+            if self._letters is not None:  # before the commit, so after a crash they may repeat
+                deliver(self._letters, dead_letter_messages(self._kafka, batch.rejects))
             if self._topics.found_all:
                 batch = replace(
                     batch, watermark_us=self._watermark.time_us(marks, time.monotonic())

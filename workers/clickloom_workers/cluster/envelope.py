@@ -1,0 +1,67 @@
+"""A batch on the events topic, in messages that fit Kafka's default limit."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+import polars as pl
+
+from clickloom_workers.events import Batch
+
+_MESSAGE_BYTES = 900_000
+_MESSAGE_ROWS = 4096
+_RECORD_BYTES = 500_000  # of a rejected record; its place says where the whole of it is
+
+
+class Envelope(msgspec.Struct):
+    """Tables are Arrow IPC streams, or empty. A batch's last message alone has the other fields."""
+
+    events: bytes = b""
+    rejects: bytes = b""
+    ignored: int = 0
+    previews: int = 0
+    watermark_us: int = 0
+    position: dict[str, Any] = {}  # the sender's, in the input topics
+
+
+def _streams(rows: pl.DataFrame) -> Iterator[bytes]:
+    for part in rows.iter_slices(_MESSAGE_ROWS):
+        stream = part.write_ipc_stream(
+            None, compression="lz4", compat_level=pl.CompatLevel.oldest()
+        ).getvalue()
+        if len(stream) <= _MESSAGE_BYTES or len(part) == 1:
+            yield stream
+        else:
+            yield from _streams(part[: len(part) // 2])
+            yield from _streams(part[len(part) // 2 :])
+
+
+def pack(batch: Batch, position: dict[str, Any]) -> list[bytes]:
+    rejects = batch.rejects
+    if len(rejects):
+        rejects = rejects.with_columns(pl.col("record").bin.head(_RECORD_BYTES))
+    envelopes = [Envelope(rejects=stream) for stream in _streams(rejects)]
+    envelopes += [Envelope(events=stream) for stream in _streams(batch.events)]
+    last = msgspec.structs.replace(
+        envelopes.pop() if envelopes else Envelope(),
+        ignored=batch.ignored,
+        previews=batch.previews,
+        watermark_us=batch.watermark_us,
+        position=position,
+    )
+    return [msgspec.msgpack.encode(envelope) for envelope in (*envelopes, last)]
+
+
+def unpack(message: bytes, nothing: Batch) -> tuple[Batch, dict[str, Any]]:
+    """The batch, and the position that `pack` was given."""
+    envelope = msgspec.msgpack.decode(message, type=Envelope)
+    batch = replace(
+        nothing,
+        events=pl.read_ipc_stream(envelope.events) if envelope.events else nothing.events,
+        rejects=pl.read_ipc_stream(envelope.rejects) if envelope.rejects else nothing.rejects,
+        ignored=envelope.ignored,
+        previews=envelope.previews,
+        watermark_us=envelope.watermark_us,
+    )
+    return batch, envelope.position

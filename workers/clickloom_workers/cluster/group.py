@@ -1,0 +1,88 @@
+"""The join group's offsets, and the notes that its members keep with them.
+
+From the notes, members learn how far the others have come. So they advance together in event time,
+and each can tell the replicas the watermark of the whole input.
+"""
+
+import time
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec
+
+from clickloom_featurestore.settings import Settings
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.cluster.topics import Names
+from clickloom_workers.kafka.client import open_admin
+from clickloom_workers.kafka.marks import Mark, Partition
+
+HEARTBEAT_S = 1.0
+FRESH_S = 2.5
+
+
+class Note(msgspec.Struct, array_like=True):
+    topic_id: str
+    mark: Mark
+    serial: float  # differs at each commit, so that others can tell that the member is alive
+
+    @staticmethod
+    def of(committed: TopicPartition) -> "Note | None":
+        return msgspec.json.decode(committed.metadata, type=Note) if committed.metadata else None
+
+
+class Peers:
+    def __init__(self, admin: AdminClient, group: str) -> None:
+        self._admin, self._group = admin, group
+        self._notes: dict[Partition, Note] = {}
+        self._changed_s: dict[Partition, float] = {}
+        self._asked: Any = None
+
+    def marks(self, partitions: set[Partition]) -> dict[Partition, Mark]:
+        """As last seen. A partition whose member has gone quiet counts as behind."""
+        if self._asked is not None and self._asked.done():
+            asked, self._asked = self._asked, None
+            with suppress(KafkaException):
+                self._take(asked.result().topic_partitions)
+        if partitions and self._asked is None:
+            request = [ConsumerGroupTopicPartitions(self._group)]
+            self._asked = self._admin.list_consumer_group_offsets(request)[self._group]
+        return {partition: self._mark(partition) for partition in partitions}
+
+    def _take(self, committed: list[TopicPartition]) -> None:
+        for each in committed:
+            partition = each.topic, each.partition
+            if note := Note.of(each):
+                if self._notes.get(partition, note) != note:
+                    self._changed_s[partition] = time.monotonic()
+                self._notes[partition] = note
+
+    def _mark(self, partition: Partition) -> Mark:
+        mark = self._notes[partition].mark if partition in self._notes else Mark()
+        fresh = time.monotonic() < self._changed_s.get(partition, -FRESH_S) + FRESH_S
+        return mark if fresh else msgspec.structs.replace(mark, behind=True)
+
+
+def reset_group(settings: Settings) -> None:
+    """Make the group read the input topics from their start. No member may be running."""
+    admin, group = open_admin(settings.kafka), Names.of(settings).join_group
+    try:
+        topics = admin.list_topics(timeout=10).topics
+        starts = {
+            TopicPartition(topic, number): OffsetSpec.earliest()
+            for topic in topics.keys() & settings.kafka.topics
+            for number in topics[topic].partitions
+        }
+        offsets = [
+            TopicPartition(each.topic, each.partition, start.result().offset)
+            for each, start in admin.list_offsets(starts).items()
+        ]
+        request = [ConsumerGroupTopicPartitions(group, offsets)]
+        for each in admin.alter_consumer_group_offsets(request)[group].result().topic_partitions:
+            if each.error:
+                raise KafkaException(each.error)
+    except KafkaException as error:
+        raise ClickloomError(
+            f"Cannot reset group {group}: {error.args[0].str()}. Stop the other join workers first."
+        ) from error

@@ -1,0 +1,58 @@
+"""One host of a cluster, with any of the roles."""
+
+from collections.abc import Collection
+from contextlib import closing
+from threading import Event
+
+from clickloom_featurestore.ahead import ahead
+from clickloom_featurestore.project import Project
+from clickloom_workers.cluster.children import Children
+from clickloom_workers.cluster.group import reset_group
+from clickloom_workers.cluster.origin import find_origin
+from clickloom_workers.cluster.relay import run_relay
+from clickloom_workers.cluster.topics import ensure_topics
+
+ROLES = ("join", "embed", "store")
+
+
+def run_host(
+    project: Project,
+    stop: Event,
+    *,
+    roles: Collection[str] = ROLES,
+    processes: int = 1,
+    format: str | None = None,
+    reset_offsets: bool = False,
+) -> None:
+    """Run until `stop` is set. `processes` is for joining, and again for training embeddings.
+
+    Embeddings are trained from a replica's log, so the embed role includes the store role.
+    """
+    ensure_topics(project.settings, stop)
+    if reset_offsets:
+        reset_group(project.settings)
+    if set(roles) == {"join"} and processes == 1:
+        run_relay(stop, project.settings, format)
+        return
+    with Children(processes * ("join" in roles), stop, run_relay, project.settings, format):
+        if set(roles) == {"join"}:
+            stop.wait()
+        else:
+            _run_replica(project, stop)
+
+
+def _run_replica(project: Project, stop: Event) -> None:
+    from clickloom_workers.cluster.replica import ReplicaSource
+    from clickloom_workers.pipeline import open_pipeline
+
+    with project.writer_lock():
+        manifest = project.manifest()
+        if (origin := find_origin(project.settings, stop, manifest)) is None:
+            return
+        with (
+            closing(ReplicaSource(project.settings, manifest, origin)) as source,
+            open_pipeline(project) as pipeline,
+            closing(ahead(source.batches(stop))) as batches,
+        ):
+            for batch in batches:
+                pipeline.process(batch)

@@ -1,0 +1,74 @@
+"""What a cluster began with. Replicas agree only if they start from the same state and settings.
+
+The first replica to start writes it. Kafka orders rivals: only the first message counts.
+"""
+
+import logging
+from contextlib import closing
+from threading import Event
+from typing import Any
+
+import msgspec
+from confluent_kafka import OFFSET_BEGINNING, KafkaError, TopicPartition
+
+from clickloom_featurestore.log.manifest import Manifest, Tallies
+from clickloom_featurestore.settings import Settings
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.cluster.topics import Names
+from clickloom_workers.kafka.client import open_consumer, open_producer, raise_if_final
+from clickloom_workers.kafka.source import SOURCE
+
+PROTOCOL = 1  # of everything on the internal topics
+_log = logging.getLogger(__name__)
+
+
+class Origin(msgspec.Struct):
+    protocol: int
+    settings: dict[str, Any]
+    tallies: Tallies
+    position: dict[str, Any]  # in the input topics, if an embedded worker read them before
+
+
+def _shared_settings(settings: Settings) -> dict[str, Any]:
+    return settings.shape() | {
+        "join.window": settings.join.window.us,
+        "join.skew": settings.join.skew.us,
+    }
+
+
+def find_origin(settings: Settings, stop: Event, founder: Manifest | None = None) -> Origin | None:
+    """Wait for the origin, offering `founder` if there is none. None if stopped meanwhile."""
+    names = Names.of(settings)
+    with closing(open_consumer(settings.kafka, names.cluster)) as consumer:
+        consumer.assign([TopicPartition(names.origin, 0, OFFSET_BEGINNING)])
+        while not stop.is_set():
+            if (message := consumer.poll(0.2)) is None:
+                continue
+            if (error := message.error()) is None:
+                return _checked(msgspec.json.decode(message.value() or b"", type=Origin), settings)
+            if error.code() != KafkaError._PARTITION_EOF:
+                raise_if_final(error)
+            elif founder is None:
+                _log.warning("Waiting for the first worker with the store role to start.")
+            else:
+                position = founder.sources.get(SOURCE, {})
+                origin = Origin(PROTOCOL, _shared_settings(settings), founder.tallies, position)
+                producer = open_producer(settings.kafka)
+                producer.produce(names.origin, msgspec.json.encode(origin))
+                while producer.flush(0.2) and not stop.is_set():
+                    pass
+    return None
+
+
+def _checked(origin: Origin, settings: Settings) -> Origin:
+    name = Names.of(settings).cluster
+    if origin.protocol != PROTOCOL:
+        raise ClickloomError(f"Cluster {name} runs another version of clickloom. Install that one.")
+    ours = _shared_settings(settings)
+    if changed := [key for key, value in origin.settings.items() if ours.get(key) != value]:
+        raise ClickloomError(
+            f"Cluster {name} runs with other values of {', '.join(changed)}. Use the same "
+            "clickloom.toml on every host. To change these, stop all workers and set a new "
+            "cluster.name."
+        )
+    return origin

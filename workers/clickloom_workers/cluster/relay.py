@@ -1,0 +1,129 @@
+"""The join role: decodes a share of the input, and appends it to the events topic."""
+
+import logging
+import time
+from contextlib import closing
+from dataclasses import replace
+from threading import Event
+
+import msgspec
+import polars as pl
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    KafkaException,
+    TopicPartition,
+)
+
+from clickloom_featurestore.settings import Settings
+from clickloom_workers.cluster.envelope import pack
+from clickloom_workers.cluster.group import FRESH_S, HEARTBEAT_S, Note, Peers
+from clickloom_workers.cluster.membership import Membership
+from clickloom_workers.cluster.origin import find_origin
+from clickloom_workers.cluster.topics import Names
+from clickloom_workers.cluster.transactions import Outgoing, Transactions
+from clickloom_workers.events import Batch, Kind
+from clickloom_workers.kafka.client import open_admin, open_consumer
+from clickloom_workers.kafka.dead_letters import dead_letter_messages
+from clickloom_workers.kafka.marks import Watermark, release_bound_us
+from clickloom_workers.kafka.reader import TopicReader
+from clickloom_workers.kafka.source import Position
+from clickloom_workers.kafka.topics import TopicWatch
+
+_log = logging.getLogger(__name__)
+
+
+class Relay:
+    def __init__(self, settings: Settings, start: Position, format: str | None) -> None:
+        """`start` is for partitions in which the group has no offset yet."""
+        kafka, self._names = settings.kafka, Names.of(settings)
+        self._kafka, self._start, self._group = kafka, start, self._names.join_group
+        admin = open_admin(kafka)
+        self._peers = Peers(admin, self._group)
+        self._topics = TopicWatch(admin, kafka.topics, {})
+        self._membership = Membership(settings, self._group, kafka.topics)
+        self._consumer = open_consumer(kafka, self._group)
+        self._reader = TopicReader(self._consumer, settings, format)
+        self._transactions = Transactions(settings, self._group)
+        self._watermark = Watermark(settings.join.lateness.us, 0, time.monotonic())
+        self._in_step = False  # whether the reader stands at the group's offsets
+        self._sent_s = 0.0
+
+    def step(self, stop: Event) -> None:
+        self._topics.refresh()
+        self._in_step &= not self._membership.changed()
+        self._in_step = self._in_step or self._resume()
+        if not self._in_step or not self._reader.marks:
+            stop.wait(0.1)
+            return
+        fetched = self._reader.fetch()
+        others = self._peers.marks(self._topics.partitions - set(self._reader.marks))
+        live_us = (time.time() - FRESH_S) * 1e6  # a partition this near the clock is not waited for
+        batch = self._reader.release(
+            release_bound_us(
+                mark
+                for (topic, _), mark in others.items()
+                if topic == self._kafka.impressions_topic and mark.read_us < live_us
+            )
+        )
+        if others and fetched:
+            # Our notes let others pass the events that we hold, so the ads among those go now.
+            ads = pl.concat(fetched).filter(kind=Kind.AD).select(batch.events.columns)
+            batch = replace(batch, events=pl.concat([ads, batch.events]), previews=len(ads))
+        marks = [*self._reader.marks.values(), *others.values()]
+        due = fetched or time.monotonic() > self._sent_s + HEARTBEAT_S
+        if due or not batch.is_empty:
+            self._send(
+                replace(batch, watermark_us=self._watermark.time_us(marks, time.monotonic()))
+            )
+
+    def close(self) -> None:
+        self._membership.close()
+        self._consumer.close()
+
+    def _resume(self) -> bool:
+        self._reader.drop(list(self._reader.marks))
+        self._consumer.unassign()
+        if not self._topics.found_all or not self._transactions.connect():
+            return False
+        wanted = [TopicPartition(*partition) for partition in self._membership.partitions]
+        try:
+            # This waits for any open transaction of the partitions' last owner.
+            committed = self._consumer.committed(wanted, timeout=2) if wanted else []
+        except KafkaException as error:
+            _log.warning(
+                "Waiting for the offsets of group %s: %s", self._group, error.args[0].str()
+            )
+            return False
+        if any(each.error for each in committed):
+            return False
+        for each in committed:
+            partition, note = (each.topic, each.partition), Note.of(each)
+            if note:
+                self._topics.require_id(each.topic, note.topic_id)
+            elif each.offset < 0 and partition in self._start.offsets:
+                self._topics.require_id(each.topic, self._start.topic_ids[each.topic])
+            if each.offset < 0:
+                each.offset = self._start.offsets.get(partition, OFFSET_BEGINNING)
+            self._reader.start(partition, each.offset, note.mark.released_us if note else 0)
+        self._consumer.assign([TopicPartition(p.topic, p.partition, p.offset) for p in committed])
+        return True
+
+    def _send(self, batch: Batch) -> None:
+        ids, marks, offsets = self._topics.ids, self._reader.marks, self._reader.offsets
+        notes = [
+            (*at, offset, msgspec.json.encode(Note(ids[at[0]], marks[at], self._sent_s)).decode())
+            for at, offset in offsets.items()
+        ]
+        packed = pack(batch, Position(ids, offsets).stored())
+        messages = [Outgoing(self._names.events, message) for message in packed]
+        messages += [Outgoing(*each) for each in dead_letter_messages(self._kafka, batch.rejects)]
+        listed = [TopicPartition(*note) for note in notes]
+        self._in_step = self._transactions.commit(messages, listed, self._membership.proof)
+        self._sent_s = time.monotonic()
+
+
+def run_relay(stop: Event, settings: Settings, format: str | None) -> None:
+    if origin := find_origin(settings, stop):
+        with closing(Relay(settings, Position.of(origin.position), format)) as relay:
+            while not stop.is_set():
+                relay.step(stop)

@@ -1,0 +1,108 @@
+"""The store role's source: the events topic, in its own order, so that all replicas agree."""
+
+import time
+from collections.abc import Iterator
+from threading import Event
+from typing import Any
+
+import polars as pl
+from confluent_kafka import KafkaError, TopicPartition
+
+from clickloom_featurestore.log.manifest import Manifest
+from clickloom_featurestore.settings import Settings
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.cluster.envelope import unpack
+from clickloom_workers.cluster.origin import Origin
+from clickloom_workers.cluster.topics import Names
+from clickloom_workers.events import Batch, batch_limit, event_schema
+from clickloom_workers.kafka.client import (
+    open_admin,
+    open_consumer,
+    poll,
+    raise_if_final,
+)
+from clickloom_workers.kafka.source import SOURCE, Position
+from clickloom_workers.kafka.topics import TopicWatch
+from clickloom_workers.pipeline import MEMBERSHIP
+
+_IDLE_COMMIT_S = 60.0  # or an idle replica's offset would pass out of the topic's retention
+_RESTORE = (
+    "Remove its state folder and `clickloom restore` a backup of another replica, "
+    "or set cluster.backup."
+)
+
+
+class ReplicaSource:
+    def __init__(self, settings: Settings, manifest: Manifest, origin: Origin) -> None:
+        self._names = names = Names.of(settings)
+        member = manifest.sources.get(MEMBERSHIP) or {}
+        if member.get("name") != names.cluster:
+            if manifest.tallies != origin.tallies:
+                raise ClickloomError(
+                    f"Cluster {names.cluster} began with {origin.tallies.impressions:,} impressions"
+                    f", and this state is another, with {manifest.tallies.impressions:,}. "
+                    f"{_RESTORE} To begin a cluster from this state, set a new cluster.name and "
+                    "start this host first."
+                )
+            member = {}
+        self._offset = member.get("offset", 0)
+        self._position = Position.of(manifest.sources.get(SOURCE, {}))
+        self._limit = batch_limit(settings)
+        self._nothing = Batch(pl.DataFrame(schema=event_schema(settings.attributes)))
+        self._watermark_us, self._committed_s = 0, -_IDLE_COMMIT_S
+        ids = {names.events: member["id"]} if member else {}
+        remedy = "Stop every worker, and begin again from one replica under a new cluster.name."
+        self._topic = TopicWatch(open_admin(settings.kafka), {names.events}, ids, remedy)
+        self._consumer = open_consumer(settings.kafka, f"{names.cluster}.store")
+
+    def batches(self, stop: Event) -> Iterator[Batch]:
+        while not self._topic.found_all and not stop.wait(0.02):
+            self._topic.refresh()
+        self._consumer.assign([TopicPartition(self._names.events, 0, self._offset)])
+        while not stop.is_set():
+            self._topic.refresh()
+            messages, notices = poll(self._consumer, at_once=8)
+            yield from self._grouped(messages)
+            for notice in notices:
+                self._heed(notice.error())
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _grouped(self, messages: list[Any]) -> Iterator[Batch]:
+        parts: list[Batch] = []
+        for message in messages:
+            batch, position = unpack(message.value(), self._nothing)
+            if parts and sum(len(part.events) for part in (*parts, batch)) > self._limit:
+                yield self._joined(parts)
+                parts = []
+            parts.append(batch)
+            self._offset = message.offset() + 1
+            self._watermark_us = batch.watermark_us or self._watermark_us
+            self._position = self._position.updated(Position.of(position))
+        yield self._joined(parts)
+
+    def _joined(self, parts: list[Batch]) -> Batch:
+        parts, progress = [part for part in parts if not part.is_empty], {}
+        if parts or time.monotonic() > self._committed_s + _IDLE_COMMIT_S:
+            topic_id, self._committed_s = self._topic.ids[self._names.events], time.monotonic()
+            member = {"name": self._names.cluster, "id": topic_id, "offset": self._offset}
+            progress = {MEMBERSHIP: member, SOURCE: self._position.stored()}
+        parts = parts or [self._nothing]
+        return Batch(
+            pl.concat(part.events for part in parts),
+            pl.concat(part.rejects for part in parts),
+            sum(part.ignored for part in parts),
+            dict(progress),
+            self._watermark_us,
+            sum(part.previews for part in parts),
+        )
+
+    def _heed(self, error: Any) -> None:
+        if error.code() == KafkaError._AUTO_OFFSET_RESET:
+            raise ClickloomError(
+                f"Topic {self._names.events} no longer holds offset {self._offset}: this replica "
+                f"is new, or was away for longer than cluster.retention. {_RESTORE}"
+            )
+        if error.code() != KafkaError._PARTITION_EOF:
+            raise_if_final(error)
