@@ -15,8 +15,9 @@ from clickloom_models.jit import Array, kernel
 
 MINUTE_US = 60_000_000
 _LOOKAHEAD_US = 5 * MINUTE_US
-_DEAD_SHARE = 0.1  # the rival to the usual rate; evidence for it grows below 39% of the usual
-_EVIDENCE = 16.0  # a log likelihood ratio: about 18 expected clicks, and none came
+# The two rivals, as shares of the usual rate. Evidence for the second grows below 28%.
+_SLOW_SHARE, _DEAD_SHARE = 0.6, 0.1
+_EVIDENCE = 14.0  # a log likelihood ratio: 28 clicks were expected, and none came
 _HALF_LIFE_MINUTES = 3 * 1440
 _LEAST_CLICKS = 30.0  # to know a rate
 _CLICKLESS_IMPRESSIONS = 2000  # this many with no click yet is a click stream that never began
@@ -29,7 +30,8 @@ def _mark(minutes: Array, shown: Array, clicks: Array, patience: int, missed: Ar
     start = worst = 0  # where the present doubt began, and where it was greatest
     for now in range(len(minutes)):
         expected = rate * shown[now]
-        evidence += (1 - _DEAD_SHARE) * expected + clicks[now] * np.log(_DEAD_SHARE)
+        evidence += (_SLOW_SHARE - _DEAD_SHARE) * expected
+        evidence -= clicks[now] * np.log(_SLOW_SHARE / _DEAD_SHARE)
         since_clicks += clicks[now]
         if evidence > peak:
             peak, worst = evidence, now
@@ -48,7 +50,7 @@ def _mark(minutes: Array, shown: Array, clicks: Array, patience: int, missed: Ar
         if is_over or is_normal:
             for at in range(start, now + 1):
                 # A burst of clicks must not make the usual rate look like a collapse.
-                most = 3 * rate * shown[at] + 5 if usual_clicks >= _LEAST_CLICKS else np.inf
+                most = 2 * rate * shown[at] + 5 if usual_clicks >= _LEAST_CLICKS else np.inf
                 decay = np.exp2((minutes[max(at - 1, 0)] - minutes[at]) / _HALF_LIFE_MINUTES)
                 decay = decay if usual_clicks >= 4 * _LEAST_CLICKS else 1.0
                 usual_shown = usual_shown * decay + shown[at]

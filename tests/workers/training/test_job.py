@@ -1,0 +1,158 @@
+import json
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+
+from clickloom_featurestore.history import open_history
+from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.matrix import MatrixReader
+from clickloom_featurestore.registry import Registry
+from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.training import gate, job
+from clickloom_workers.training.health import read_health
+from clickloom_workers.training.job import train
+from clickloom_workers.training.live import score_live
+from clickloom_workers.training.sample import draw_sample, plan_sample
+from tests.conftest import clickloom
+from tests.workers.training.conftest import DAY_US, IS_CLICK, START_US, copied, days, feed
+
+
+def window(project):
+    with open_history(project) as history:
+        return draw_sample(history, plan_sample(history, read_labels(project), 0))
+
+
+def test_more_data_publishes_and_the_same_data_keeps(whole, tmp_path):
+    project = copied(whole, tmp_path / "p")
+    first, second = train(project), train(project)
+    assert (first.published, first.version, first.exit_code) == (True, 2, 0)
+    assert first.auc > 0.65 and first.rows + first.held_out_rows == 24_000
+    assert (second.outcome, second.version, second.exit_code) == ("kept", 2, 0)
+    card = Registry(project.models).card(2)
+    assert (card.data.rows, card.metrics["auc"]) == (first.rows, first.auc)
+    assert len(window(project).since(card.data.last_us + 1)) == first.held_out_rows
+    assert [run.result for run in read_health(project).runs[-2:]] == [first, second]
+
+
+@pytest.mark.parametrize("rows", [0, 300])
+def test_too_little_data_exits_3_and_says_why(make_project, events, rows):
+    project = make_project()
+    if rows:
+        feed(project, events.head(rows))
+    finished = clickloom(project.folder, "train", "--json", check=False)
+    result = json.loads(finished.stdout)
+    assert (finished.returncode, result["published"], result["version"]) == (3, False, None)
+    assert "Too little data" in result["reason"] and result["auc"] is None
+
+
+def test_rows_with_open_windows_are_left_out_beside_a_writer(whole, tmp_path):
+    project, watermark_us = copied(whole, tmp_path / "p"), START_US + 10 * DAY_US
+    with project.writer_lock(), open_pipeline(project, 1000) as pipeline:
+        pipeline.close_windows(watermark_us)
+        pipeline.drain()
+        result = train(project)
+    closed = window(whole).rows.times_us < watermark_us - project.settings.join.window.us
+    assert result.published and result.rows + result.held_out_rows == closed.sum() < 21_000
+
+
+SPOILED = {
+    "not probabilities": lambda model: replace(model, bias=np.nan),
+    "not beat a constant": lambda model: replace(model, bias=model.bias + 2),
+    "clicks in all": lambda model: replace(model, bias=model.bias + 0.5),
+    "clicks lower down": lambda model: replace(
+        model, examination=np.r_[1, 0.62 * model.examination[1:]]
+    ),
+}
+
+
+@pytest.mark.parametrize("fault", SPOILED)
+def test_spoiled_candidate_is_not_published(whole, tmp_path, monkeypatch, fault):
+    project, fit = copied(whole, tmp_path / "p"), job.fit_click_model
+    monkeypatch.setattr(job, "fit_click_model", lambda *a, **k: SPOILED[fault](fit(*a, **k)))
+    result = train(project)
+    assert fault in result.reason and not result.published
+    assert Registry(project.models).versions() == [1]
+
+
+def test_sound_candidate_that_is_worse_than_the_live_model_is_not_published(whole, tmp_path):
+    project = copied(whole, tmp_path / "p")
+    best = train(project)
+    worse = train(copied(project, tmp_path / "q", {"model.exclude": ["*_*"]}))
+    assert worse.log_loss > best.log_loss and worse.normalized_entropy < 1
+    assert (worse.outcome, worse.version) == ("kept", 2) and "at least as good" in worse.reason
+
+
+def test_rows_that_the_live_model_was_fitted_to_never_judge_it(whole, tmp_path, monkeypatch):
+    project = copied(whole, tmp_path / "p")
+    first = train(project)
+    monkeypatch.setattr(gate, "_HELD_SHARE", 0.5)
+    assert train(project).held_out_rows == first.held_out_rows
+
+
+@pytest.mark.parametrize("file", ["model.npz", "card.json"])
+def test_damaged_live_model_is_replaced(early, tmp_path, file):
+    project = copied(early, tmp_path / "p")
+    (project.models / "1" / file).write_bytes(b"damaged")
+    assert train(project).version == 2
+
+
+def test_dead_click_stream_publishes_nothing_and_poisons_nothing(early, events, tmp_path):
+    project, cut = copied(early, tmp_path / "p"), IS_CLICK & days(8, 9)
+    feed(project, events.filter(days(3, 8)))
+    assert train(project).version == 2
+    feed(project, events.filter(days(8, 9), ~cut))
+    result = train(project)
+    assert (result.exit_code, result.version) == (3, 2) and "click stream" in result.reason
+    assert MatrixReader(project.matrix).trained_until_us < START_US + 8.01 * DAY_US
+
+    feed(project, events.filter(days(9, 99)))
+    labels, result = read_labels(project), train(project)
+    assert labels.outage is None and len(labels.unlabelled) == 1
+    assert result.exit_code == 0 and 0.85 < result.calibration < 1.15
+    assert MatrixReader(project.matrix).trained_until_us > START_US + 11.9 * DAY_US
+    elapsed = (window(project).rows.times_us - START_US) / DAY_US
+    assert not ((elapsed > 8.02) & (elapsed < 8.98)).any() and len(elapsed) > 21_000
+
+    feed(project, events.filter(cut))
+    assert read_labels(project).unlabelled == () and len(window(project)) == 24_000
+
+
+def test_live_model_is_scored_once_on_each_newly_closed_label(whole, tmp_path):
+    project = copied(whole, tmp_path / "p")
+    unseen = window(project).since(Registry(project.models).card(1).data.last_us + 1)
+    predicted = Registry(project.models).load(1).predict(unseen.rows)
+    quality = score_live(project)
+    assert (quality.version, quality.impressions) == (1, len(unseen))
+    assert quality.calibration == pytest.approx(predicted.sum() / unseen.clicked.sum())
+    assert score_live(project) is None and read_health(project).quality == (quality,)
+
+
+def test_drift_names_the_feature_that_moved(whole, events, tmp_path):
+    project = copied(whole, tmp_path / "p")
+    train(project)
+    unrelated = events.filter(days(0, 3)).with_columns(
+        pl.col("timestamp") + pl.duration(days=12),
+        pl.col("impression_id", "request_id") + "b",
+        title=pl.lit("zzz"),
+        description=pl.lit("zzz"),
+    )
+    feed(project, unrelated)
+    name, moved = next(iter(score_live(project).drift.items()))
+    assert ("title" in name or "description" in name) and moved < -0.02
+
+
+def test_health_and_labels_are_read_without_numpy(early):
+    script = f"""
+import sys
+from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.project import Project
+from clickloom_workers.training.health import read_health
+project = Project.open({str(early.folder)!r})
+assert read_labels(project).closed_us and read_health(project).runs[0].result.published
+assert "numpy" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

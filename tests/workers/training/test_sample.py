@@ -1,0 +1,31 @@
+import numpy as np
+import pytest
+
+from clickloom_featurestore.history import open_history
+from clickloom_featurestore.labels import read_labels
+from clickloom_workers.training.sample import draw_sample, most_rows, plan_sample
+from tests.workers.training.conftest import DAY_US, copied
+
+
+def drawn(project, window_us=0):
+    with open_history(project) as history:
+        return draw_sample(history, plan_sample(history, read_labels(project), window_us))
+
+
+def test_window_that_fits_is_taken_whole(whole):
+    everything, newest = drawn(whole), drawn(whole, 2 * DAY_US)
+    expected = everything.since(read_labels(whole).closed_us - 2 * DAY_US)
+    assert len(everything) == 24_000 and 3000 < len(newest) < 5000 and (newest.weights == 1).all()
+    np.testing.assert_equal(newest.arrays(), expected.arrays())
+
+
+def test_window_beyond_memory_keeps_clicks_and_weighs_the_rest(whole, tmp_path):
+    project = copied(whole, tmp_path / "p", {"train.memory": "16MiB"})
+    everything, sample = drawn(whole), drawn(project)
+    assert len(sample) == pytest.approx(most_rows(project.settings), rel=0.03)
+    assert len(sample) < 10_000 and sample.clicked.sum() == everything.clicked.sum()
+    for position in (1, 2):
+        total = sample.weights[sample.rows.positions == position].sum()
+        assert total == pytest.approx((everything.rows.positions == position).sum(), rel=0.08)
+    same = everything.take(np.flatnonzero(np.isin(everything.ids, sample.ids)))
+    np.testing.assert_equal(sample.rows.values, same.rows.values)
