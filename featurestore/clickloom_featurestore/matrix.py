@@ -50,12 +50,13 @@ def _map_live(folder: Path, writable: bool) -> MatrixFile | None:
     return None
 
 
-def _generation(path: Path | str) -> int:
-    """The size of a file that grows by a byte whenever a writer has started or stopped."""
+def _generation(path: Path | str) -> tuple[int, ...]:
+    """Changes when a writer starts or stops, since each adds a byte to this file."""
     try:
-        return os.stat(path).st_size  # noqa: PTH116 (every lookup comes here)
+        status = os.stat(path)  # noqa: PTH116 (every lookup comes here)
     except FileNotFoundError:
-        return 0
+        return ()
+    return status.st_size, status.st_mtime_ns  # the time tells a rebuilt folder from the old one
 
 
 class MatrixWriter:
@@ -163,7 +164,7 @@ class MatrixHelper:
 
     def __init__(self, folder: Path, options: EmbeddingOptions) -> None:
         self._folder, self._options = folder, options
-        self._opened: tuple[int, Embedding] | None = None
+        self._opened: tuple[tuple[int, ...], Embedding] | None = None
 
     def train(self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array) -> None:
         generation = _generation(self._folder / _GENERATION)
@@ -185,7 +186,7 @@ class MatrixReader:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._generation_path = str(folder / _GENERATION)
-        self._opened: tuple[int, WordVectors] | None = None
+        self._opened: tuple[tuple[int, ...], WordVectors] | None = None
 
     def current(self) -> WordVectors:
         generation, opened = _generation(self._generation_path), self._opened

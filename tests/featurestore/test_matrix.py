@@ -84,6 +84,15 @@ def test_one_reader_follows_writers_as_they_come_and_go(tmp_path, options):
     assert reader.neighbors("q0x0", 3)[0][0] == "q0x0"
 
 
+def test_a_reader_follows_a_folder_that_is_deleted_and_trained_afresh(tmp_path):
+    reader = MatrixReader(tmp_path / "matrix")
+    for batches in (1, 30):
+        with closing(MatrixWriter(tmp_path / "matrix", OPTIONS)) as writer:
+            train(writer, batches)
+        assert reader.trained_until_us == batches * ROWS
+        shutil.rmtree(tmp_path / "matrix")
+
+
 def test_a_killed_writer_resumes_from_a_state_that_matches_its_cursor(tmp_path, start):
     reader, cursor = MatrixReader(tmp_path), 0
     for _ in range(2):

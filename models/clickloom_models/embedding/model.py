@@ -37,6 +37,7 @@ from clickloom_models.strings import Strings
 from clickloom_models.text.tokens import HASH, AdTexts, TextColumn
 
 START_LENGTH = 0.5  # of a new word's vector
+MEAN_RATE_FACTOR = 6.0  # the printed JMV divides each gradient by two lengths, so needs long steps
 _ROWS_PER_THREAD = 256  # fewer are not worth starting one
 
 
@@ -69,9 +70,10 @@ class Embedding(WordVectors):
         self.options = options
         self.candidates = np.zeros(CANDIDATES_PER_ROW * power_of_two(options.capacity), np.int64)
         self._reserve = reserve
+        of_means = (options.method, options.loss) == ("jmv", "paper")
         self._rule = Rule(
             dimension=options.dimension,
-            learning_rate=float(options.learning_rate),
+            learning_rate=options.learning_rate * (MEAN_RATE_FACTOR if of_means else 1.0),
             l1=float(options.l1),
             negative_weight=float(options.negative_weight),
             calibrated=options.loss == "calibrated",

@@ -5,7 +5,7 @@ import pytest
 
 from clickloom_models.embedding import state
 from clickloom_models.embedding.jmv import SCALAR_RATE
-from clickloom_models.embedding.model import Embedding
+from clickloom_models.embedding.model import MEAN_RATE_FACTOR, Embedding
 from clickloom_models.embedding.optimizer import DAMPING
 from clickloom_models.embedding.options import EmbeddingOptions
 from clickloom_models.embedding.word2vec import Sampling, noise_rows, train_word2vec
@@ -71,6 +71,7 @@ class Subject:
 @pytest.mark.parametrize(("optimizer", "l1"), [("adagrad", 0), ("rda", 0), ("rda", 0.01)])
 def test_training_follows_the_gradient_of_the_papers_loss(component, optimizer, l1):
     subject = Subject(method=component.__name__, loss="paper", optimizer=optimizer, l1=l1)
+    rate = RATE * (MEAN_RATE_FACTOR if component is jmv else 1)
     start = w = subject.vectors.astype(float)
     sums, squares, updates = np.zeros_like(w), np.zeros_like(w), np.zeros((len(w), 1))
     for row in ROWS * 2:
@@ -78,10 +79,10 @@ def test_training_follows_the_gradient_of_the_papers_loss(component, optimizer, 
         sums, squares = sums + g, squares + g * g
         updates[rows(" ".join(row[:3]))] += 1
         if optimizer == "adagrad":
-            w = w - RATE * g / np.sqrt(DAMPING + squares.sum(axis=1, keepdims=True))
+            w = w - rate * g / np.sqrt(DAMPING + squares.sum(axis=1, keepdims=True))
         else:
             shrunk = np.sign(sums) * np.maximum(abs(sums) - l1 * updates, 0)
-            w = start - RATE * shrunk / np.sqrt(DAMPING + DIMENSION * squares)
+            w = start - rate * shrunk / np.sqrt(DAMPING + DIMENSION * squares)
         subject.learn(*row)
         np.testing.assert_allclose(subject.vectors, w, atol=1e-5)
     assert abs(w - start).max() > 0.01
