@@ -171,7 +171,7 @@ class Storm:
 
 
 def run(folder, broker, seed, faults):
-    """Every kind of fault comes once before any comes again. Returns how many of each there were."""
+    """Each kind of fault comes once before any comes again. Returns their counts."""
     write_events(Market(650 * faults, seed), folder / "clean.jsonl")
     events = read_events(folder / "clean.jsonl")
     noisy = [each for at, e in enumerate(events) for each in [e] * (1 + (at % 97 == 0))]

@@ -36,7 +36,7 @@ class Host:
         return read_manifest(self.project.log).tallies
 
     def assert_running(self):
-        assert self.process.poll() is None, self.errors
+        assert self.process.poll() is None, f"exit {self.process.returncode}: {self.errors}"
 
     def children(self):
         return [

@@ -6,16 +6,15 @@ and each can tell the replicas the watermark of the whole input.
 
 import time
 from contextlib import suppress
-from typing import Any
 
 import msgspec
 from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient, OffsetSpec
+from confluent_kafka.admin import OffsetSpec
 
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.kafka.client import open_admin
+from clickloom_workers.kafka.client import open_admin, open_consumer
 from clickloom_workers.kafka.marks import Mark, Partition
 
 HEARTBEAT_S = 1.0
@@ -33,22 +32,25 @@ class Note(msgspec.Struct, array_like=True):
 
 
 class Peers:
-    def __init__(self, admin: AdminClient, group: str) -> None:
-        self._admin, self._group = admin, group
+    """Asks through a consumer: librdkafka's admin call for this can crash when a broker dies."""
+
+    def __init__(self, settings: Settings, group: str) -> None:
+        unstable = {"isolation.level": "read_uncommitted"}  # so as not to wait for a transaction
+        self._consumer = open_consumer(settings.kafka, group, unstable)
         self._notes: dict[Partition, Note] = {}
         self._changed_s: dict[Partition, float] = {}
-        self._asked: Any = None
 
     def marks(self, partitions: set[Partition]) -> dict[Partition, Mark]:
         """As last seen. A partition whose member has gone quiet counts as behind."""
-        if self._asked is not None and self._asked.done():
-            asked, self._asked = self._asked, None
+        self._consumer.poll(0)
+        if partitions:
             with suppress(KafkaException):
-                self._take(asked.result().topic_partitions)
-        if partitions and self._asked is None:
-            request = [ConsumerGroupTopicPartitions(self._group)]
-            self._asked = self._admin.list_consumer_group_offsets(request)[self._group]
+                wanted = [TopicPartition(*partition) for partition in partitions]
+                self._take(self._consumer.committed(wanted, timeout=0.5))
         return {partition: self._mark(partition) for partition in partitions}
+
+    def close(self) -> None:
+        self._consumer.close()
 
     def _take(self, committed: list[TopicPartition]) -> None:
         for each in committed:

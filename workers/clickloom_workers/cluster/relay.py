@@ -37,9 +37,8 @@ class Relay:
         """`start` is for partitions in which the group has no offset yet."""
         kafka, self._names = settings.kafka, Names.of(settings)
         self._kafka, self._start, self._group = kafka, start, self._names.join_group
-        admin = open_admin(kafka)
-        self._peers = Peers(admin, self._group)
-        self._topics = TopicWatch(admin, kafka.topics, {})
+        self._peers = Peers(settings, self._group)
+        self._topics = TopicWatch(open_admin(kafka), kafka.topics, {})
         self._membership = Membership(settings, self._group, kafka.topics)
         self._consumer = open_consumer(kafka, self._group)
         self._reader = TopicReader(self._consumer, settings, format)
@@ -78,6 +77,7 @@ class Relay:
 
     def close(self) -> None:
         self._membership.close()
+        self._peers.close()
         self._consumer.close()
 
     def _resume(self) -> bool:

@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable
 from itertools import filterfalse
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 from confluent_kafka.admin import AdminClient
@@ -34,6 +34,22 @@ _DENIED = (
 )
 _Client = TypeVar("_Client")
 _log = logging.getLogger("kafka")
+
+
+class _Sparingly(logging.Filter):
+    """In an outage, librdkafka reports each of dozens of attempts a second. Show one in a while."""
+
+    _shown_s: ClassVar[dict[str, float]] = {}
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        kind, now_s = record.getMessage()[:12], time.monotonic()
+        if now_s < self._shown_s.get(kind, now_s):
+            return False
+        self._shown_s[kind] = now_s + 10
+        return True
+
+
+_log.addFilter(_Sparingly())
 
 
 def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
