@@ -10,6 +10,7 @@ from typing import Any
 import humanfriendly
 import msgspec
 from msgspec.inspect import Field, Metadata, StructType, Type, type_info
+from msgspec.structs import replace
 
 from clickloom_featurestore.settings import Settings
 from clickloom_models.click.options import PAPER as PAPER_MODEL
@@ -49,7 +50,14 @@ def load_settings(folder: Path, environment: Mapping[str, str] = os.environ) -> 
         given = tomllib.loads(path.read_text("utf-8-sig"))
     except ValueError as error:
         raise ClickloomError(f"{path} is not valid TOML in UTF-8: {error}.") from error
-    return make_settings(_merged(given, _from_environment(environment)), f"{path} or {_PREFIX}*")
+    settings = make_settings(
+        _merged(given, _from_environment(environment)), f"{path} or {_PREFIX}*"
+    )
+    if vectors := settings.embedding.vectors:
+        settings = replace(
+            settings, embedding=replace(settings.embedding, vectors=str(folder / vectors))
+        )
+    return settings
 
 
 def make_settings(given: dict[str, Any], origin: str = "the settings") -> Settings:
