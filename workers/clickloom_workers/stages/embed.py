@@ -39,12 +39,16 @@ class Embed:
         return impressions.hstack([pl.Series(*column, nan_to_null=True) for column in columns])
 
     def learn(self, watermark_us: int) -> None:
-        """Train, in the log's order, up to the first impression whose window is still open."""
+        """Train, in the log's order, up to the first impression whose window is still open.
+
+        Rows in an unlabelled stretch are passed over.
+        """
         closed_us = watermark_us - self._window_us
-        if closed_us > self._next_us + self._step_us:
+        is_due = closed_us > self._next_us + self._step_us
+        if is_due or closed_us > self._watch.labels.closed_us + self._step_us:
             with open_log(self._log) as log:
                 self._watch.update(log, closed_us)
-                while self._learn_some(log, closed_us):
+                while is_due and self._learn_some(log, closed_us):
                     pass
         rows = self._matrix.cursor - self._snapshot_cursor
         event_us = self._matrix.trained_until_us - self._snapshot_us
