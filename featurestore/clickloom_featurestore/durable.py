@@ -26,3 +26,10 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def reserve_space(descriptor: int, size: int) -> None:
+    """Size a file that will be mapped. Lack of room is an error here, and SIGBUS later."""
+    os.ftruncate(descriptor, size)
+    if hasattr(os, "posix_fallocate"):  # not on macOS
+        os.posix_fallocate(descriptor, 0, size)

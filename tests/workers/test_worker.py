@@ -1,5 +1,7 @@
 import json
+import shutil
 import signal
+import subprocess
 from threading import Event
 
 import pytest
@@ -7,11 +9,12 @@ from confluent_kafka import TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from clickloom_featurestore.matrix import MatrixReader
+from clickloom_workers.jobs.dead_letters import replay_dead_letters
 from clickloom_workers.jobs.worker import run_worker
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
-from tests.conftest import clickloom, read_events, wait_until
-from tests.infra.topics import kafka_settings, produce_lines
+from tests.conftest import clickloom, new_project, read_events, wait_until
+from tests.infra.topics import kafka_settings, produce_lines, read_topic
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches
 
@@ -110,3 +113,41 @@ def test_backlog_of_pages_waits_for_the_ads_in_other_partitions(broker, make_pro
     reference = Reference(read_events(tmp_path / "pages.jsonl"), project.settings)
     assert_log_matches(project, reference)
     assert project.manifest().tallies.duplicates == 0
+
+
+def test_dead_letters_reach_their_topic_and_count_once_replayed(broker, make_project):
+    topic, letters = broker.create_topic(1), broker.create_topic(1)
+    settings = kafka_settings(broker, topic, topic) | {"kafka.dead_letter_topic": letters}
+    row = json.dumps({"timestamp": 1772359200, "sku": "a", "position": 1, "clicked": True})
+    produce_lines(broker, [(topic, row)] * 2)
+    project = make_project(settings)
+    assert run_worker(project, Event(), until_caught_up=True).rejected == 2
+    assert read_topic(broker, letters) == [row.encode()] * 2
+    project = new_project(project.folder, settings | {"input.fields.ad_id": "sku"})
+    assert replay_dead_letters(project) == replay_dead_letters(project) == 2
+    added = run_worker(project, Event(), until_caught_up=True)
+    assert (added.impressions, added.clicks, added.rejected) == (2, 2, 0)
+
+
+@pytest.fixture
+def small_disk(tmp_path):
+    mount = ["mount", "-t", "tmpfs", "-o", "size=7m", "tmpfs", tmp_path]
+    if not shutil.which("mount") or subprocess.run(mount, capture_output=True).returncode:
+        pytest.skip("mounting a small file system needs root on Linux")
+    yield tmp_path
+    subprocess.run(["umount", "--lazy", tmp_path], check=True)
+
+
+def test_full_disk_stops_the_worker_with_its_state_intact(broker, small_disk, market_events):
+    topic = broker.create_topic(1)
+    produce_lines(broker, ((topic, json.dumps(event)) for event in market_events[:500]))
+    project = new_project(small_disk, kafka_settings(broker, topic, topic))
+    run_worker(project, Event(), until_caught_up=True)
+    produce_lines(broker, ((topic, json.dumps(event)) for event in market_events[500:]))
+    result = clickloom(project.folder, "worker", check=False)
+    assert result.returncode == 1 and "disk is full" in result.stderr
+    subprocess.run(["mount", "-o", "remount,size=200m", small_disk], check=True)
+    run_worker(project, Event(), until_caught_up=True)
+    reference = Reference(market_events, project.settings)
+    assert_log_matches(project, reference)
+    assert_counters_match(project, reference)

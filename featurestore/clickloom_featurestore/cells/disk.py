@@ -1,5 +1,6 @@
 """Cells in RocksDB: a big-endian key, and as value its cells without their key, end to end."""
 
+import shutil
 from collections import deque
 from collections.abc import Iterator
 from itertools import islice
@@ -8,15 +9,23 @@ from pathlib import Path
 import msgspec
 import numpy as np
 import pyarrow as pa
-from rocksdict import IngestExternalFileOptions, Rdict, SstFileWriter
+from rocksdict import (
+    BottommostLevelCompaction,
+    CompactOptions,
+    IngestExternalFileOptions,
+    Rdict,
+    SstFileWriter,
+)
 
 from clickloom_featurestore.cells.bloom import add_keys
 from clickloom_featurestore.cells.table import CELL
-from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.durable import replacing, reserve_space
 from clickloom_featurestore.rocks import open_writer, rocks_options
+from clickloom_featurestore.rocks_clone import clone_database
 from clickloom_models.jit import Array
 
 DATABASE, FILTER = "rocksdb", "filter"
+_DRAFT = "fold.sst"
 _POSITION_KEY = bytes(8)  # no cell has key 0
 _VALUE_BYTES = CELL.itemsize - 8
 _KEYS_AT_ONCE = 2048  # the interpreter's lock is held for this many
@@ -54,6 +63,12 @@ def stored_position(database: Rdict) -> dict[str, int]:
     return msgspec.json.decode(database.get(_POSITION_KEY) or b"{}")
 
 
+def clone_cells(source: Path, target: Path) -> None:
+    """Of a store that no writer has open."""
+    clone_database(source / DATABASE, target / DATABASE)
+    shutil.copyfile(source / FILTER, target / FILTER)
+
+
 class Disk:
     """The writer's side of the store of record, with a filter of the keys that it may hold."""
 
@@ -68,33 +83,69 @@ class Disk:
         self._mapped = np.memmap(path, np.uint64, "r+")
         self.filter = np.asarray(self._mapped)
 
+    @staticmethod
+    def filter_bytes(table_bytes: int) -> int:
+        return max(table_bytes // 16, 1024)
+
     def fetch(self, keys: Array) -> Array:
         values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
         return decode_cells(keys, values)[0]  # type: ignore[arg-type]
 
     def write(self, cells: Array, position: dict[str, int]) -> None:
         """Replace these keys, and record the log position they reflect, in one atomic step."""
-        path = self._folder / "fold.sst"
-        path.unlink(missing_ok=True)  # one left by a crash may be linked into the database
-        file = SstFileWriter(rocks_options())
-        file.open(str(path))
+        file = self._begin_file()
         file[_POSITION_KEY] = msgspec.json.encode(position)
         for keys, values in _pairs(cells) if len(cells) else ():
             add_keys(self.filter, keys)
             deque(map(file.__setitem__, encode_keys(keys), values), maxlen=0)
-        file.finish()
         self._mapped.flush()  # the filter may hold too much, never too little
-        options = IngestExternalFileOptions()
-        options.set_move_files(True)
-        self._database.ingest_external_file([str(path)], options)
+        self._ingest(file)
         self.position, self.is_empty = position, False
+
+    def scan(self, first: int, most: int) -> tuple[Array, Array]:
+        """The cells of up to `most` keys from `first` on, in order, and how many each has."""
+        stored = islice(self._database.items(from_key=first.to_bytes(8, "big")), most)
+        parts = [decode_cells(np.zeros(0, np.uint64), [])]
+        while pairs := dict(islice(stored, _KEYS_AT_ONCE)):
+            keys = np.frombuffer(b"".join(pairs), ">u8")  # type: ignore[arg-type]
+            parts.append(decode_cells(keys, list(pairs.values())))
+        cells, counts = zip(*parts, strict=True)
+        return np.concatenate(cells, dtype=CELL), np.concatenate(counts)
+
+    def delete(self, keys: Array) -> None:
+        """The keys must rise. Their bytes stay in the files until a compaction."""
+        if len(keys):
+            file = self._begin_file()
+            for first in range(0, len(keys), _KEYS_AT_ONCE):
+                deque(map(file.__delitem__, encode_keys(keys[first : first + _KEYS_AT_ONCE])), 0)
+            self._ingest(file)
+
+    def compact(self) -> None:
+        """Rewrite every file, so that none holds a deleted or outdated value."""
+        options = CompactOptions()
+        options.set_bottommost_level_compaction(BottommostLevelCompaction.force())
+        self._database.compact_range(None, None, options)
 
     def close(self) -> None:
         self._database.close()
 
+    def _begin_file(self) -> SstFileWriter:
+        path = self._folder / _DRAFT
+        path.unlink(missing_ok=True)  # one left by a crash may be linked into the database
+        file = SstFileWriter(rocks_options())
+        file.open(str(path))
+        return file
+
+    def _ingest(self, file: SstFileWriter) -> None:
+        file.finish()
+        options = IngestExternalFileOptions()
+        options.set_move_files(True)
+        self._database.ingest_external_file([str(self._folder / _DRAFT)], options)
+
     def _build_filter(self, path: Path, words: int) -> None:
-        with replacing(path) as draft:
-            mapped = np.memmap(draft, np.uint64, "w+", shape=words)
+        with replacing(path) as draft, draft.open("w+b") as file:
+            reserve_space(file.fileno(), 8 * words)
+            mapped = np.memmap(file, np.uint64, "r+")
             stored: Iterator[bytes] = self._database.keys()  # type: ignore[assignment]
             while chunk := b"".join(islice(stored, 1 << 20)):
                 add_keys(np.asarray(mapped), np.frombuffer(chunk, ">u8").astype(np.uint64))

@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from clickloom_featurestore.durable import reserve_space
 from clickloom_featurestore.locks import is_locked
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
@@ -44,7 +45,7 @@ class SharedMemory:
     def __init__(self, folder: Path, shared: Path, size: int) -> None:
         _remove_abandoned_tables(shared)
         self._signals_file = (folder / SIGNALS).open("a+b")
-        self._signals_file.truncate(16)
+        reserve_space(self._signals_file.fileno(), 16)
         self._signals = np.memmap(folder / SIGNALS, np.int64, "r+")
         self._token = secrets.randbits(62) + 1
         self._path = table_path(shared, folder / SIGNALS, self._token)
@@ -80,9 +81,7 @@ class SharedMemory:
         os.fchmod(descriptor, 0o640)
         Path(draft).rename(self._path)
         try:
-            os.ftruncate(descriptor, size)
-            if hasattr(os, "posix_fallocate"):  # not on macOS
-                os.posix_fallocate(descriptor, 0, size)
+            reserve_space(descriptor, size)
         except OSError:
             self._path.unlink()
             os.close(descriptor)

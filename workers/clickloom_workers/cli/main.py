@@ -1,6 +1,8 @@
 """The `clickloom` command."""
 
+import errno
 import logging
+import os
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +11,7 @@ import typer
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli import (
+    evaluate,
     events,
     features,
     models,
@@ -48,6 +51,7 @@ for command in (
     worker.worker,
     events.dead_letters,
     train.train,
+    evaluate.evaluate,
     features.export,
     features.lookup,
     features.neighbors,
@@ -64,6 +68,11 @@ def main() -> None:
     logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
     try:
         app(prog_name="clickloom")
-    except (ClickloomError, OSError) as error:
-        note(f"Error: {error}")
+    except Exception as error:
+        if os.strerror(errno.ENOSPC) in str(error):  # RocksDB and Polars raise their own types
+            note(f"Error: the disk is full ({error}). Free some space and run this again.")
+        elif isinstance(error, ClickloomError | OSError):
+            note(f"Error: {error}")
+        else:
+            raise
         sys.exit(1)

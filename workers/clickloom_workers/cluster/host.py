@@ -1,7 +1,7 @@
 """One host of a cluster, with any of the roles."""
 
 from collections.abc import Collection
-from contextlib import closing
+from contextlib import closing, suppress
 from threading import Event
 
 from clickloom_featurestore.ahead import ahead
@@ -44,7 +44,11 @@ def run_host(
 def _run_replica(project: Project, stop: Event) -> None:
     from clickloom_workers.cluster.replica import ReplicaSource
     from clickloom_workers.pipeline import open_pipeline
+    from clickloom_workers.upkeep.backup import NoBackupError, restore
 
+    if (source := project.settings.cluster.backup) and not project.manifest().tables:
+        with suppress(NoBackupError):  # the first replica has nothing to restore
+            restore(project, source)
     with project.writer_lock():
         manifest = project.manifest()
         if (origin := find_origin(project.settings, stop, manifest)) is None:
