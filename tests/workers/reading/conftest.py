@@ -10,4 +10,5 @@ def small_buffers(monkeypatch):
     monkeypatch.setattr(sorting, "RUN_BYTES", 20_000)
     monkeypatch.setattr(sorting, "BLOCK_BYTES", 8000)
     monkeypatch.setattr(sorting, "MAX_OPEN_BLOCKS", 3)
+    monkeypatch.setattr(files, "SET_ASIDE_BYTES", 4000)
     monkeypatch.setattr(files, "MIN_BATCH_EVENTS", 40)

@@ -51,9 +51,10 @@ def test_bad_element_of_an_array_is_rejected_by_its_number(tmp_path):
     assert [reject["place"] for reject in outcome.rejects] == [f"{tmp_path}/events record 3"]
 
 
-def test_json_lines_with_a_damaged_first_line_are_still_json(tmp_path):
-    outcome = read_bytes(tmp_path, lines(RECORDS)[20:])
-    assert (len(outcome.events), outcome.causes) == (4, ["invalid JSON"])
+@pytest.mark.parametrize("first", [b'tion": 1}', b'[{"a": 1}]'])
+def test_json_lines_with_a_bad_first_line_are_still_json_lines(tmp_path, first):
+    outcome = read_bytes(tmp_path, lines([first, *RECORDS]))
+    assert (len(outcome.events), len(outcome.rejects)) == (5, 1)
 
 
 @pytest.mark.parametrize(
@@ -87,6 +88,7 @@ def test_parquet_types_read_as_their_text(tmp_path, stamp_type):
         (gzip.compress(lines(RECORDS))[:-20], "damaged or cut short"),
         (zstd(lines(RECORDS))[:-20], "Truncated"),
         (PACKINGS["Parquet"](RECORDS)[:-20], "damaged or cut short"),
+        (json.dumps(RECORDS).replace("},", ",", 1).encode(), "brackets do not close"),
         (b"PK\x03\x04 a workbook", "save it as CSV"),
         (b"just some words\n", "is not JSON, Parquet or a table"),
         (lines(RECORDS).decode().encode("utf-16")[:-1], "input.encoding"),

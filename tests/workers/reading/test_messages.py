@@ -37,8 +37,8 @@ def test_impression_has_both_identities_and_tidy_text():
 
 
 def test_ids_are_text_with_all_their_digits():
-    ids = [7, "7", 7.0, "007", 2**64 + 1, 10**50 + 1]
-    expected = ["7", "7", "7", "007", str(2**64 + 1), str(10**50 + 1)]
+    ids = [7, "7", 7.0, "007", "{A-1}", 2**64 + 1, 10**50 + 1]
+    expected = ["7", "7", "7", "007", "{A-1}", str(2**64 + 1), str(10**50 + 1)]
     assert decode([impression(ad_id=each) for each in ids]).column("ad_id") == expected
 
 
@@ -100,6 +100,8 @@ def test_kind_comes_from_the_type_then_the_topic_then_the_fields(record, default
         (impression(position=2**31), "bad position"),
         (impression(position=0), "position 0"),
         (impression(ad_id=""), "no ad_id"),
+        (impression(ad_id={"sku": 1}), "id is a list or object"),
+        (impression(user_id=[1, 2]), "id is a list or object"),
         (impression(impression_id=None), "no identity"),
         (impression(clicked="maybe"), "bad clicked"),
         (request("a"), "no ads"),
@@ -170,3 +172,31 @@ def test_order_and_batching_change_nothing(seed):
             outcome.commit(decoder.decode(list(map(encoded, records[:size])), str, None))
             del records[:size]
     assert outcome.unordered() == expected
+
+
+def damaged(line, rng):
+    pieces = [*(bytes([byte]) for byte in b'"\\{}[],:\t\r\0\xff 0-.e'), rb"\ud83d", rb"\ude00", b""]
+    for _ in range(rng.randint(0, 3)):
+        at = rng.randrange(len(line))
+        line = line[:at] + rng.choice(pieces) + line[at + rng.randint(0, 1) :]
+    return line
+
+
+def test_damaged_messages_read_as_pythons_own_parser_reads_them(seed=0, count=3000):
+    rng = random.Random(seed)
+    line = encoded(impression(title='é😀 "a" \\ b' * 3, extra=[{"a": [1.5, None]}, "x"]))
+    values = [damaged(line, rng) for _ in range(count)]
+    batch = MessageDecoder(settings_with()).decode(values, str, None)
+    titles = dict(batch.events.select("record", "title").rows())
+    causes = dict(batch.rejects.select("place", "cause").rows())
+    assert len(titles) + len(causes) + batch.ignored == count
+    for at, value in enumerate(values):
+        try:
+            title = json.loads(value.decode(), strict=False).get("title")
+        except ValueError:
+            assert causes[str(at)] in ("invalid JSON", "invalid UTF-8")
+            continue
+        assert not causes.get(str(at), "").startswith("invalid")
+        if at in titles and title:
+            whole = title.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+            assert titles[at] == whole.strip()

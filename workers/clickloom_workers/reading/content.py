@@ -35,9 +35,11 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
+_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 _ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\xd0\xcf\x11\xe0", b"Obj\x01", b"ARROW1")
 _DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, igzip.BadGzipFile, pa.ArrowException)
-_JSON_ARRAY = re.compile(rb"\s*\[\s*(?:[{\]]|null)")
+# A list on the first line, with an object on the next, is a bad record in JSON Lines.
+_JSON_ARRAY = re.compile(rb"(?!\s*+\[.*\]\s*\n\{)\s*+\[\s*(?:[{\]]|null)")
 _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
 _JSON_LINE = re.compile(rb'(?:\A|\n)[ \t]*\{[ \t]*["}]')
 
@@ -114,7 +116,7 @@ def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Co
         file = stored(_blocks(file))
     if _head(file).startswith(b"\x1f\x8b"):
         file = stored(_blocks(igzip.IGzipFile(fileobj=file, mode="rb")))
-    elif _head(file).startswith(b"\x28\xb5\x2f\xfd"):
+    elif _head(file).startswith(_ZSTD):
         file = stored(_blocks(pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd")))
 
     head, unit = _head(file), "line"
@@ -158,3 +160,5 @@ def _json_lines(file: IO[bytes], record_depth: int) -> Iterator[bytes]:
     for block in chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks):
         size = break_into_lines(np.frombuffer(block, np.uint8), record_depth, state, out)
         yield out[:size].tobytes()
+    if state[0]:
+        raise EOFError("its brackets do not close")

@@ -121,11 +121,13 @@ class Decoder:
 
     def _tidy(self, columns: Columns, numbers: Array, wanted: Array, faults: Faults) -> None:
         for name, column in columns.items():
-            columns[name], too_long = tidy(column, may_be_list=name in self._attributes)
-            for row in too_long:
-                detail = f"{name} is longer than the limit of {MAX_TEXT_BYTES >> 10} KiB. Cut it."
+            columns[name], too_long, nested = tidy(
+                column, may_be_list=name in self._attributes, is_id=name.endswith("_id")
+            )
+            for row in too_long + nested:
+                fault = _too_long(name) if row in too_long else _nested(name, column[row])
                 if wanted[row]:
-                    faults.setdefault(int(numbers[row]), Fault("text too long", detail))
+                    faults.setdefault(int(numbers[row]), fault)
 
     def _infer(self, rows: _Rows, default_kind: Kind | None) -> Array | int:
         if self._layout.needs_type:
@@ -301,6 +303,16 @@ def rejects_of(
 
 
 _NO_REJECTS = pl.DataFrame(schema=REJECT_SCHEMA)
+
+
+def _too_long(field: str) -> Fault:
+    detail = f"{field} is longer than the limit of {MAX_TEXT_BYTES >> 10} KiB. Cut it."
+    return Fault("text too long", detail)
+
+
+def _nested(field: str, value: str) -> Fault:
+    advice = f'Name a part of it with input.fields.{field}, as in "item.sku".'
+    return Fault("id is a list or object", f"{field} is {quoted(value)}, not one id. {advice}")
 
 
 def _lacks(field: str, what: str | None = None) -> str:

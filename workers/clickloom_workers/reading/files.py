@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -24,6 +25,7 @@ MIN_BATCH_EVENTS = 4096
 # An event's key is (time and kind, line and ordinal). Rejects and ignored records come first.
 _KIND_BITS = 2
 _SET_ASIDE = -1
+SET_ASIDE_BYTES = 16 << 20
 
 
 class FileSource:
@@ -74,8 +76,8 @@ class FileSource:
     def __iter__(self) -> Iterator[Batch]:
         """Rejects and ignored records come first, in batches with no events."""
         no_events = pl.DataFrame(schema=event_schema(self._settings.attributes))
-        for extent in self._set_aside:
-            rows = self._spool.get(extent)
+        for _, extents in groupby(self._set_aside, lambda extent: extent.start // SET_ASIDE_BYTES):
+            rows = pl.concat(map(self._spool.get, extents))
             rejects = rows.filter(pl.col("cause").is_not_null()).select(*REJECT_SCHEMA)
             cut = (_SET_ASIDE, int(rows["minor"].to_numpy().max()))
             yield Batch(no_events, rejects, rows.height - rejects.height, self._progress(cut))

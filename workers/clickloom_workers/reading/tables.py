@@ -23,8 +23,8 @@ from clickloom_workers.reading.records import Columns, Records
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
-# How databases and data frames write a missing value. In free text, only the first is one.
-_NULLS = ("\\N", "NULL", "null", "NaN", "nan", "None", "N/A", "#N/A", "NA", "<NA>")
+# How databases and data frames write a missing value. In free text, only the first two are.
+_NULLS = ("", "\\N", "NULL", "null", "NaN", "nan", "None", "N/A", "#N/A", "NA", "<NA>")
 _FREE_TEXT = ("query", "title", "description", "bid_term", "geo")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
@@ -248,8 +248,7 @@ class Table:
 
     def _columns(self, frame: pl.DataFrame) -> Columns:
         def value(field: str, at: int) -> pl.Expr:
-            nulls = _NULLS[:1] if field in _FREE_TEXT else _NULLS
-            return pl.when(~pl.col(str(at)).is_in(["", *nulls])).then(str(at))
+            return pl.when(~pl.col(str(at)).is_in(_nulls_of(field))).then(str(at))
 
         fields = {
             field: pl.coalesce(value(field, at) for at in columns)
@@ -260,5 +259,13 @@ class Table:
     def _as_json(self, row: bytes) -> bytes:
         """A row means nothing without its header, so a dead letter holds both."""
         cells = next(self._rows(row + b"\n", is_last=True))[3]
+        for field, columns in self.header.found.items():
+            for at in columns:
+                if cells[at] in _nulls_of(field):
+                    cells[at] = "0" if field == "clicked" else ""
         texts = (_UNDECODED.sub("\ufffd", cell) for cell in cells)
         return msgspec.json.encode({k: v for k, v in zip(self._names, texts, strict=False) if v})
+
+
+def _nulls_of(field: str) -> tuple[str, ...]:
+    return _NULLS[:2] if field in _FREE_TEXT else _NULLS

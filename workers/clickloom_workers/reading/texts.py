@@ -5,6 +5,7 @@ where a column needs it.
 """
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -15,14 +16,16 @@ from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
 from clickloom_workers.reading.limits import MAX_TEXT_BYTES
 
-_SPACE, _OPEN_LIST = b" ["
+_SPACE, _OPEN_LIST, _OPEN_OBJECT = b" [{"
+# How the JSON parser renders an object or a list where text was expected.
+_NESTED = r'^(\{\}|\[\]|\{".*": .*\}|\[["{].*\]|\[\d+(, \d+)*\])$'
 # The bytes that the UTF-8 of a space beyond ASCII can start with.
 _LATIN, _FIRST_WIDE, _LAST_WIDE = 0xC2, 0xE1, 0xE3
 
 
 @kernel
 def _survey(offsets: Array, data: Array) -> tuple[int, int, bool, bool]:
-    """The longest length, how many are empty, and whether any may be padded or be a list."""
+    """The longest length, how many are empty, and whether any may be padded or nested."""
     longest = empty = 0
     padded = listed = False
     for row in range(len(offsets) - 1):
@@ -31,7 +34,7 @@ def _survey(offsets: Array, data: Array) -> tuple[int, int, bool, bool]:
         if start == stop:
             empty += 1
             continue
-        listed |= data[start] == _OPEN_LIST
+        listed |= data[start] == _OPEN_LIST or data[start] == _OPEN_OBJECT
         last = stop - 1
         while data[last] & 0xC0 == 0x80:
             last -= 1
@@ -51,21 +54,29 @@ def _strings(column: pl.Series) -> Strings:
     return Strings(offsets, np.frombuffer(data, np.uint8))
 
 
-def tidy(column: pl.Series, *, may_be_list: bool) -> tuple[pl.Series, list[int]]:
-    """Strip the values and make empty ones null. Also gives the rows that were too long."""
+class Tidied(NamedTuple):
+    column: pl.Series
+    # Rows.
+    too_long: list[int]
+    nested: list[int]
+
+
+def tidy(column: pl.Series, *, may_be_list: bool, is_id: bool) -> Tidied:
+    """Strip the values and make empty ones null."""
     strings = _strings(column)
     longest, empty, padded, listed = _survey(strings.offsets, strings.data)
     too_long = []
     if longest > MAX_TEXT_BYTES:
         over = np.diff(strings.offsets) > MAX_TEXT_BYTES
         column, too_long = column.set(pl.Series(over), None), np.flatnonzero(over).tolist()
+    nested = column.str.contains(_NESTED).arg_true().to_list() if is_id and listed else []
     if padded:
         column = column.str.strip_chars()
     if may_be_list and (listed or padded):
         column = _join_lists(column)
     if padded or listed or empty > column.null_count():
         column = column.replace("", None)
-    return column, too_long
+    return Tidied(column, too_long, nested)
 
 
 def _join_lists(column: pl.Series) -> pl.Series:
