@@ -11,7 +11,7 @@ import numpy as np
 
 from clickloom_models.errors import ClickloomError
 
-FORMAT = 1
+FORMAT = 2
 _Record = TypeVar("_Record")
 
 

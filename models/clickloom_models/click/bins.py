@@ -81,9 +81,13 @@ def is_similarity(name: str) -> bool:
     return name.startswith(("cosine_", "sigmoid_"))
 
 
+def _distinct(ordered: Array) -> Array:
+    return ordered[np.append(True, ordered[1:] != ordered[:-1])]
+
+
 def _edges(values: Array, count: int, *, logged: bool) -> Array:
     """The bounds between the k-means clusters of sorted values."""
-    distinct = np.unique(values)
+    distinct = _distinct(values)
     if len(distinct) <= count:
         return (distinct[1:] + distinct[:-1]) / 2
     if not logged:
@@ -96,7 +100,8 @@ def _edges(values: Array, count: int, *, logged: bool) -> Array:
 def _k_means_bounds(values: Array, count: int) -> Array:
     """Lloyd's algorithm on a line, where a cluster is a run of the sorted values."""
     sums = np.append(0, np.cumsum(values))
-    centres = np.quantile(np.unique(values), (np.arange(count) + 0.5) / count)
+    distinct = _distinct(values)
+    centres = distinct[(2 * np.arange(count) + 1) * len(distinct) // (2 * count)]
     for _ in range(_LLOYD_ROUNDS):
         inner = np.searchsorted(values, (centres[1:] + centres[:-1]) / 2)
         cuts = np.concatenate([[0], inner, [len(values)]])

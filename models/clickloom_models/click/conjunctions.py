@@ -7,7 +7,7 @@ import numpy as np
 from clickloom_models.click.bins import CODES
 from clickloom_models.jit import Array, kernel
 
-_LEVELS = 10  # Neighbouring bins merge into this many, missing included, to keep cells full.
+LEVELS = 10  # Neighbouring bins merge into this many, missing included, to keep cells full.
 
 
 @kernel
@@ -15,7 +15,7 @@ def _cross(codes: Array, pairs: Array, levels: Array, first: int) -> None:
     for pair in range(len(pairs)):
         left, right, out = codes[pairs[pair, 0]], codes[pairs[pair, 1]], codes[first + pair]
         for row in range(len(out)):
-            out[row] = levels[pair, 0, left[row]] * _LEVELS + levels[pair, 1, right[row]]
+            out[row] = levels[pair, 0, left[row]] * LEVELS + levels[pair, 1, right[row]]
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,8 +37,8 @@ def fit_conjunctions(codes: Array, pairs: list[tuple[int, int]]) -> Conjunctions
 
 def _levels(codes: Array) -> Array:
     counts = np.bincount(codes, minlength=CODES)
-    if not counts[_LEVELS:].any():
-        return np.minimum(np.arange(CODES), _LEVELS - 1)
+    if not counts[LEVELS:].any():
+        return np.minimum(np.arange(CODES), LEVELS - 1)
     present = counts[1:]
     middles = (np.cumsum(present) - present / 2) / present.sum()
-    return np.append(0, np.minimum(1 + (middles * (_LEVELS - 1)).astype(int), _LEVELS - 1))
+    return np.append(0, np.minimum(1 + (middles * (LEVELS - 1)).astype(int), LEVELS - 1))

@@ -4,25 +4,32 @@ from dataclasses import dataclass, replace
 from functools import cache
 
 import numpy as np
-import sklearn.ensemble  # noqa: F401  Loads OpenMP, which must be there for its threads to be limited.
+import sklearn.cluster  # noqa: F401  Loads OpenMP, which must be there for its threads to be limited.
 from threadpoolctl import threadpool_limits
 
+from clickloom_models.click.affinity import FIELDS, NAME, NO_AFFINITY, fit_affinity
+from clickloom_models.click.bins import CODES
+from clickloom_models.click.boosting import Rows, boost
 from clickloom_models.click.calibration import (
     fit_code_shifts,
     fit_examination,
     fit_shift,
     fit_slope,
 )
-from clickloom_models.click.design import Design, build_design, grow_forests, select, tally
+from clickloom_models.click.design import Design, select
 from clickloom_models.click.encoder import Encoder, blocks
-from clickloom_models.click.fit_encoder import fit_encoder
+from clickloom_models.click.fit_encoder import fit_encoder, sample_of
+from clickloom_models.click.forest import Forest
 from clickloom_models.click.model import ClickModel, log_odds
 from clickloom_models.click.options import ModelOptions
+from clickloom_models.click.sources import CLOCK, is_excluded, locate
+from clickloom_models.click.trend import Trend, tally
 from clickloom_models.errors import ClickloomError
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
 
 _LEAST_ROWS = 10
+_REFIT_STEPS = 5
 _CALIBRATION_CLICKS = 4000  # The level is set on newest rows that hold at least this many.
 
 
@@ -65,27 +72,35 @@ def _fit(
 ) -> ClickModel:
     # 1. Tables, bins and conjunctions.
     encoder, past = fit_encoder(rows, all_clicked, all_weights, fitted, options)
-    codes = np.empty((encoder.first_tree + 2 * options.trees, len(fitted)), np.uint8)
+    codes = np.empty((encoder.first_tree + options.trees, len(fitted)), np.uint8)
     for block in blocks(len(fitted)):
         codes[: encoder.first_tree, block] = _encode(encoder, rows, past, fitted[block])
 
-    # 2. Trees and selection, from the early rows. L1 strengths count in clicks of weight 1.
+    # 2. Selection, trend and trees, from the early rows. Penalties count in clicks of weight 1.
     clicked, weights = all_clicked[fitted], all_weights[fitted]
     weights /= weights[clicked > 0].mean()
+    base = float(np.log((weights @ clicked + 0.5) / (weights @ (1 - clicked) + 0.5)))
     early = len(fitted) - max(round(len(fitted) * options.validation_share), 1)
-    forest, leaf_values = grow_forests(encoder, codes, clicked, weights, early, options)
-    encoder = replace(encoder, forest=forest)
-    codes = codes[: encoder.first_tree + len(forest)]
-    forest.encode(codes, encoder.first_tree)
-    selected = np.arange(encoder.first_tree)
-    if options.selection:
-        selected = select(codes[: encoder.first_tree], clicked[:early])
+    plain = codes[: encoder.first_tree]
+    selected = select(plain, clicked[:early]) if options.selection else np.arange(len(plain))
+    start, trend = np.zeros((len(plain), CODES), np.float32), None
+    if options.trend and len(selected):
+        trend = Trend(encoder, plain, selected, clicked, weights)
+        start = trend.fit(early, base)
+    if options.trees:
+        unexplained = Rows(plain, clicked, weights, log_odds(plain, start, base))
+        forest, leaf_values = _grow(encoder, unexplained, early, options)
+        encoder, start = replace(encoder, forest=forest), np.concatenate([start, leaf_values])
+        codes = codes[: len(start)]
+        forest.encode(codes, len(plain))
 
     # 3. Choose the strengths on the late rows, then refit to all.
-    starts = leaf_values * options.tree_start
-    design = build_design(encoder, codes, selected, starts, clicked, weights)
-    choice = _choose(design, np.ascontiguousarray(codes[:, early:]), early, options)
-    table = design.fit(len(fitted), choice.rate, choice.l1) * choice.slope
+    terms = np.append(selected, np.arange(len(plain), len(codes)))
+    design = Design.of(codes, terms, clicked, weights)
+    choice = _choose(design, codes, start, base, early, options)
+    if trend:
+        start[: len(plain)] = trend.fit(len(fitted), base, _REFIT_STEPS)
+    table = design.fit(start, log_odds(codes, start, base), choice.rate, choice.l1) * choice.slope
     if "position" in encoder.names:  # The penalty must not leave a position miscalibrated.
         at = encoder.names.index("position")
         table[at] += fit_code_shifts(log_odds(codes, table, 0.0), codes[at], clicked, weights)
@@ -95,7 +110,8 @@ def _fit(
     recent = min(early, np.flatnonzero(clicked)[-_CALIBRATION_CLICKS:][0])
     if clicked[recent:].sum() < _CALIBRATION_CLICKS:
         recent = 0
-    bias = fit_shift(log_odds(codes, table, 0.0)[recent:], clicked[recent:], weights[recent:])
+    logits = log_odds(codes, table, 0.0)
+    bias = fit_shift(logits[recent:], clicked[recent:], weights[recent:])
     examination = np.ones(1)
     if top_only:
         newest = np.arange(fitted[recent], len(rows))
@@ -104,7 +120,15 @@ def _fit(
         examination = fit_examination(
             at_top, rows.positions[newest], all_clicked[newest], all_weights[newest]
         )
-    return ClickModel(encoder, table, bias, means, examination, choice.l1, choice.rate)
+
+    # 5. Tastes, from what is still unexplained.
+    affinity, ids = NO_AFFINITY, locate(FIELDS, rows.fields)
+    if options.affinity_factors and min(ids) >= 0 and not is_excluded(NAME, options):
+        slopes = Rows(codes, clicked, weights, logits + bias).slopes()
+        affinity = fit_affinity(
+            rows.hashes[ids][:, fitted], *slopes, early, options.affinity_factors
+        )
+    return ClickModel(encoder, table, bias, means, affinity, examination, choice.l1, choice.rate)
 
 
 def _encode(encoder: Encoder, rows: FeatureRows, past: Array, chosen: Array) -> Array:
@@ -113,12 +137,28 @@ def _encode(encoder: Encoder, rows: FeatureRows, past: Array, chosen: Array) -> 
     return encoder.encode(rows.take(part), past[:, part])
 
 
-def _choose(design: Design, late_codes: Array, early: int, options: ModelOptions) -> _Choice:
+def _grow(encoder: Encoder, rows: Rows, early: int, options: ModelOptions) -> tuple[Forest, Array]:
+    def part(chosen: Array) -> Rows:
+        chosen = sample_of(chosen, options.tree_rows)
+        codes = np.empty((encoder.first_pair + 1, len(chosen)), np.uint8)
+        rows.codes[: encoder.first_pair].take(chosen, axis=1, out=codes[:-1], mode="clip")
+        return Rows(codes, *(array[chosen] for array in rows[1:]))
+
+    # In a short log, the clock would let a tree single out one stretch of the past.
+    columns = np.flatnonzero([name not in CLOCK for name in encoder.names])
+    grown, held = map(part, np.split(np.arange(len(rows.clicked)), [early]))
+    return boost(grown, held, columns, options.trees if len(columns) else 0, options.tree_depth)
+
+
+def _choose(
+    design: Design, codes: Array, start: Array, base: float, early: int, options: ModelOptions
+) -> _Choice:
     """The best learning rate at a middling L1 strength, then the best strength at that rate."""
+    early_logits, late_codes = log_odds(codes, start, base)[:early], codes[:, early:].copy()
 
     @cache
     def trial(rate: float, l1: float) -> _Choice:
-        logits = log_odds(late_codes, design.fit(early, rate, l1), design.base)
+        logits = log_odds(late_codes, design.fit(start, early_logits, rate, l1), base)
         slope, loss = fit_slope(logits, design.clicked[early:], design.weights[early:])
         return _Choice(loss, rate, l1, slope)
 

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from clickloom_models.click.affinity import NAME, Affinity
 from clickloom_models.click.archive import read_archive, write_archive
 from clickloom_models.click.encoder import BLOCK_ROWS, Encoder, blocks
 from clickloom_models.feature_rows import FeatureRows
@@ -47,6 +48,7 @@ class ClickModel:
     weights: Array  # float32 [column, code], calibrated
     bias: float
     means: Array  # float64 [column]: its mean weight over the training rows
+    affinity: Affinity
     examination: Array  # float64 [position - 1], relative to the top; the last covers the rest
     l1: float  # As chosen on the newest rows.
     learning_rate: float
@@ -56,13 +58,14 @@ class ClickModel:
         if len(rows) > BLOCK_ROWS:
             return np.concatenate([self.predict(rows.take(block)) for block in blocks(len(rows))])
         totals = log_odds(self.encoder.encode(rows), self.weights, self.bias)
+        self.affinity.add(rows, totals)
         _to_probabilities(totals, rows.positions, self.examination)
         return totals
 
     def explain(self, rows: FeatureRows) -> Explanation:
         """What each feature adds. A conjunction or leaf is shared evenly among its features."""
         encoder = self.encoder
-        names = tuple(dict.fromkeys((*encoder.names, "position")))
+        names = tuple(dict.fromkeys((*encoder.names, "position", NAME)))
         codes = encoder.encode(rows)
         added = np.take_along_axis(self.weights, codes, axis=1) - self.means[:, None]
         shares = np.zeros((len(names), len(rows)))
@@ -75,18 +78,19 @@ class ClickModel:
                 for feature in path:
                     shares[feature, reached] += added[column, reached] / len(path)
         base = self.bias + float(self.means.sum())
+        self.affinity.add(rows, shares[-1])
         predicted = self.predict(rows)
-        examined = np.log(predicted / (1 - predicted)) - base - added.sum(axis=0)
+        examined = np.log(predicted / (1 - predicted)) - base - added.sum(axis=0) - shares[-1]
         shares[names.index("position")] += examined
         return Explanation(names, shares, base)
 
     def derived(self, rows: FeatureRows) -> tuple[tuple[str, ...], Array]:
-        """Smoothed COECs, UCOEC and segment history: their names, and float32 [name, row].
+        """Smoothed COECs, exposures, UCOEC and segment history: names, and float32 [name, row].
 
         The tables hold the training rows' labels, so for those rows the values are in-sample.
         """
         measures = self.encoder.measures
-        names = measures.sources.smoothed + measures.history.names
+        names = measures.sources.smoothed + measures.sources.exposures + measures.history.names
         values = np.empty((len(names), len(rows)), np.float32)
         for block in blocks(len(rows)):
             numbers = measures.numbers(rows.take(block))

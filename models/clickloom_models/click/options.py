@@ -37,7 +37,7 @@ class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = ()
     bins: Annotated[
         int, Meta(description="Bins for a feature, by k-means on its log", ge=2, le=MAX_BINS)
-    ] = 16
+    ] = 32
     similarity_bins: Annotated[
         int, Meta(description="Bins for an embedding similarity", ge=2, le=MAX_BINS)
     ] = 50
@@ -58,6 +58,10 @@ class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
         float,
         Meta(description="A parent's weight in expected clicks; 0 for no smoothing", ge=0, le=1e9),
     ] = 4.0
+    exposures: Annotated[
+        tuple[str, ...],
+        Meta(description="Families whose expected clicks per impression show how high they stood"),
+    ] = ("ad", "ad_group", "advertiser", "query_ad", "query_ad_group", "query_advertiser")
     user_min_impressions: Annotated[
         int, Meta(description="User features are missing below this many impressions", ge=0)
     ] = 0
@@ -70,31 +74,32 @@ class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     segment_entries: Annotated[
         int, Meta(description="The most entries that a segment table keeps", ge=1, le=10_000_000)
     ] = 100_000
+    trend: Annotated[
+        bool, Meta(description="Start the weights from smooth curves across each feature's bins")
+    ] = True
     trees: Annotated[
-        int,
-        Meta(description="Trees in each of two forests of conjunctions; 0 for none", ge=0, le=500),
-    ] = 30
+        int, Meta(description="The most trees whose leaves are conjunctions", ge=0, le=500)
+    ] = 60
     tree_depth: Annotated[
         int, Meta(description="The most features that a leaf conjoins", ge=1, le=7)
     ] = 4
     tree_rows: Annotated[
-        int, Meta(description="The most rows that a forest is grown on", ge=1000)
-    ] = 100_000
-    tree_start: Annotated[
-        float,
-        Meta(description="The share of its boosted value that a leaf starts from", ge=0, le=1),
-    ] = 0.5
+        int, Meta(description="The most rows that the trees are grown on", ge=1000)
+    ] = 200_000
+    affinity_factors: Annotated[
+        int, Meta(description="Latent factors for frequent users and ads; 0 for none", ge=0, le=16)
+    ] = 8
     selection: Annotated[
         bool, Meta(description="Leave out features whose bins differ no more than by chance")
     ] = True
     l1: Annotated[
         tuple[_Strength, ...],
         Meta(description="L1 strengths to choose from", min_length=1, max_length=16),
-    ] = (0.5, 2.0, 8.0, 32.0)
+    ] = (32.0, 128.0)
     learning_rates: Annotated[
         tuple[_Rate, ...],
         Meta(description="FTRL learning rates to choose from", min_length=1, max_length=16),
-    ] = (0.005, 0.015, 0.05)
+    ] = (0.003, 0.02)
     validation_share: Annotated[
         float, Meta(description="The newest rows, on which those are chosen", ge=0.01, le=0.5)
     ] = 0.2
@@ -112,5 +117,12 @@ PAPER: dict[str, Any] = {
     "evidence_conjunctions": False,
     "parent_clicks": 0.0,
     "user_min_impressions": 100,
+    "exclude": ("ad_recent_*",),
+    "affinity_factors": 0,
+    "trend": False,
     "trees": 0,
+    "bins": 16,
+    "exposures": (),
+    "l1": (0.5, 2.0, 8.0, 32.0),
+    "learning_rates": (0.005, 0.015, 0.05),
 }

@@ -45,7 +45,13 @@ def _gather(values: Array, found: Array, gates: Array, least: float, numbers: Ar
 
 @kernel
 def _extend(
-    numbers: Array, first: int, positions: Array, times_us: Array, chains: Array, prior: float
+    numbers: Array,
+    first: int,
+    positions: Array,
+    times_us: Array,
+    chains: Array,
+    prior: float,
+    ratios: Array,
 ) -> None:
     for row in range(len(positions)):
         hours = times_us[row] // _HOUR_US
@@ -61,11 +67,20 @@ def _extend(
                 expected[row] + prior
             )
             out[row] = parent if np.isnan(own) else own
+    for at in range(len(ratios)):
+        expected, impressions = numbers[ratios[at, 0]], numbers[ratios[at, 1]]
+        out = numbers[first + 3 + len(chains) + at]
+        for row in range(len(out)):
+            out[row] = expected[row] / impressions[row]
 
 
 @dataclass(frozen=True, slots=True)
 class Sources:
-    """Its columns are the given features, position, hour, weekday, then the smoothed COECs."""
+    """Its columns are the given features, position, hour, weekday, smoothed COECs, exposures.
+
+    A position's CTR mixes its visibility with the quality of the ads that win it, so COEC
+    understates an ad that stood high. Its exposure, expected clicks per impression, tells how high.
+    """
 
     given: tuple[str, ...]
     smoothed: tuple[str, ...]
@@ -73,18 +88,22 @@ class Sources:
     least_impressions: float
     chains: Array  # int64 [smoothed, (clicks, expected clicks, the parent's COEC)]
     parent_clicks: float
+    exposures: tuple[str, ...]
+    ratios: Array  # int64 [exposure, (expected clicks, impressions)]
 
     @property
     def names(self) -> tuple[str, ...]:
-        return (*self.given, "position", *CLOCK, *self.smoothed)
+        return (*self.given, "position", *CLOCK, *self.smoothed, *self.exposures)
 
     def numbers(self, rows: FeatureRows, spare: int) -> Array:
         """float32 [column, row], ending with `spare` columns for the caller to fill."""
         first = len(self.given)
-        numbers = np.empty((first + 3 + len(self.smoothed) + spare, len(rows)), np.float32)
+        width = first + 3 + len(self.chains) + len(self.ratios) + spare
+        numbers = np.empty((width, len(rows)), np.float32)
         found = locate(self.given, rows.names)
         _gather(rows.values, found, self.gates, self.least_impressions, numbers)
-        _extend(numbers, first, rows.positions, rows.times_us, self.chains, self.parent_clicks)
+        prior = self.parent_clicks
+        _extend(numbers, first, rows.positions, rows.times_us, self.chains, prior, self.ratios)
         return numbers
 
 
@@ -96,6 +115,11 @@ def fit_sources(sample: FeatureRows, options: ModelOptions) -> Sources:
         if seen and not is_excluded(name, options)
     )
     chains = _chains(given, options.parents) if options.parent_clicks else {}
+    ratios = {
+        f"{family}_exposure": found
+        for family in options.exposures
+        if min(found := locate((f"{family}_expected_clicks", f"{family}_impressions"), given)) >= 0
+    }
     return Sources(
         given,
         tuple(chains),
@@ -103,6 +127,8 @@ def fit_sources(sample: FeatureRows, options: ModelOptions) -> Sources:
         float(options.user_min_impressions),
         np.array(list(chains.values()), np.int64).reshape(-1, 3),
         float(options.parent_clicks),
+        tuple(ratios),
+        np.array(list(ratios.values()), np.int64).reshape(-1, 2),
     )
 
 

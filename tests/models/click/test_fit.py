@@ -113,3 +113,13 @@ def test_no_click_at_the_top_is_refused_with_the_remedy():
 def test_a_conjunction_of_an_unknown_feature_is_refused():
     with pytest.raises(ClickloomError, match="'ad_ceoc'"):
         predictions(conjunctions=(("ad_ceoc", "hour"),))
+
+
+def test_starting_from_the_trend_beats_fitting_each_bin_alone():
+    rows, clicked, _ = market(5000)
+    later, later_clicked, _ = market(30_000, seed=1)
+    smooth, rough = (
+        fit_click_model(rows, clicked, ModelOptions(**options), top_only=False).predict(later)
+        for options in ({**PAPER, "trend": True}, PAPER)
+    )
+    assert log_loss_difference(later_clicked, smooth, rough).high < 0

@@ -46,3 +46,10 @@ def test_hour_and_weekday_follow_the_calendar():
 def test_circular_parents_are_refused():
     with pytest.raises(ValueError, match="its own ancestor"):
         ModelOptions(parents={"ad": "url", "url": "ad"})
+
+
+def test_exposure_is_expected_clicks_per_impression():
+    rows = ROWS.take(slice(None))
+    rows.values[rows.names.index("ad_expected_clicks")] *= np.linspace(1, 2, 500)
+    expected = np.linspace(0.15, 0.3, 500) * np.sign(GIVEN["ad_impressions"])
+    np.testing.assert_allclose(numbers(rows)["ad_exposure"], expected, rtol=1e-5)
