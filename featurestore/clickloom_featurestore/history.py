@@ -5,6 +5,7 @@ The replay has a private table and a scratch RocksDB, so one pass serves a log o
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from clickloom_featurestore.ahead import ahead
+from clickloom_featurestore.cells.disk import DATABASE, clone_cells
 from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.counters import CLICK, IMPRESSION, READ, Counters, Steps
@@ -23,6 +25,7 @@ from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
+from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 from clickloom_models.strings import Strings
 from clickloom_models.text.lexical import lexical_features
@@ -48,13 +51,16 @@ class Replayed(NamedTuple):
 class Replay:
     """Counters that move forward in time, a span at once."""
 
-    def __init__(self, counters: Counters, now_us: int, unseen: list[tuple[Steps, Array]]) -> None:
+    def __init__(
+        self, history: "History", counters: Counters, now_us: int, unseen: list[tuple[Steps, Array]]
+    ) -> None:
         self.layout, self.now_us = counters.layout, now_us  # all before this has been counted
-        self._counters = counters
+        self._history, self._counters = history, counters
         self._unseen = unseen  # clicks, and when they become visible
 
     def advance(self, span: Span, times_us: Array, hashes: Array) -> Array:
         """Count the span, and return float64 [feature, row] as of these rising moments in it."""
+        self._history.require(int(times_us.min(initial=END_OF_TIME_US)))
         rows = span.impressions
         slots = self.layout.slots(rows["position"].to_numpy())
         shown = Steps.of(IMPRESSION, rows["time_us"].to_numpy(), slots, span.hashes)
@@ -71,14 +77,28 @@ class Replay:
         self.now_us = span.stop_us
         return self._counters.run(steps.take(now))
 
+    def count(self, span: Span) -> None:
+        self.advance(span, np.zeros(0, np.int64), span.hashes[:, :0])
+
 
 class History:
     def __init__(self, project: Project, log: Log) -> None:
-        self.project, self.log = project, log
+        self.project, self.log, self.start_us = project, log, log.manifest.start_us
+
+    def require(self, time_us: int) -> None:
+        """Refuse a moment that retention has taken."""
+        if time_us < self.start_us:
+            start = datetime.fromtimestamp(self.start_us / 1e6, UTC).isoformat()
+            raise ClickloomError(
+                f"History starts at {start}: retention.log has dropped the rows before that. "
+                "Ask for later moments, or restore an older backup into another project."
+            )
 
     def slices(self, rows: int, start_us: int, stop_us: int) -> list[tuple[int, int]]:
         """Spans that cover these times, each with about this many impressions."""
-        table = self.log.manifest.table(IMPRESSIONS)
+        if start_us == -END_OF_TIME_US:
+            self.require(stop_us - 1)
+        table, start_us = self.log.manifest.table(IMPRESSIONS), max(start_us, self.start_us)
         near = tuple(s for s in table.segments if s.max_us >= start_us and s.min_us < stop_us)
         manifest = replace(self.log.manifest, tables={IMPRESSIONS: Table(table.stop, near)})
         return [
@@ -111,11 +131,17 @@ class History:
         """
         most_cells = self.log.manifest.tallies.impressions * len(layout.families)
         memory = self.project.settings.counters.memory.bytes
+        is_new, base = not (folder / DATABASE).exists(), self.log.manifest.base
+        if is_new and base:
+            clone_cells(self.log.folder / base.folder, folder)
         with CellStore(folder, memory, most_cells=most_cells, scratch=not keep) as cells:
-            now_us = cells.position.get("time_us", -END_OF_TIME_US)
-            replay = Replay(Counters(layout, cells), now_us, self._unseen_clicks(layout, now_us))
+            self.require(counted_us := cells.position.get("time_us", -END_OF_TIME_US))
+            unseen = self._unseen_clicks(layout, counted_us)
+            replay = Replay(
+                self, Counters(layout, cells), -END_OF_TIME_US if is_new else counted_us, unseen
+            )
             yield replay
-            cells.position["time_us"] = replay.now_us
+            cells.position["time_us"] = max(replay.now_us, counted_us)
 
     def logged(self, choose: Choice | None = None) -> Iterator[Replayed]:
         """The logged impressions in time order, each with its features as of its own time.

@@ -62,7 +62,7 @@ class Project:
             raise ClickloomError(
                 f"The state in {self.state} was built with other values of {', '.join(changed)}. "
                 "Put those settings back (log/manifest.json lists them under shape), "
-                "or ingest into a new project."
+                "or run `clickloom rebuild` to recompute it from the log."
             )
         return manifest
 

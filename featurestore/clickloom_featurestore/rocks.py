@@ -16,6 +16,8 @@ from rocksdict import (
     Rdict,
 )
 
+from clickloom_models.errors import ClickloomError
+
 _CACHE_BYTES = 32 << 20
 
 
@@ -44,6 +46,14 @@ class _Following:
     lock: threading.Lock = field(default_factory=threading.Lock)
     database: Rdict | None = None
     change: object = None
+    identity: tuple[int, int] | None = None
+
+
+def _status(path: Path) -> os.stat_result | None:
+    try:
+        return path.stat()
+    except FileNotFoundError:
+        return None
 
 
 class Secondary:
@@ -51,6 +61,7 @@ class Secondary:
 
     def __init__(self, path: Path) -> None:
         self._path = path
+        self._signals = _status(path.with_name("signals"))  # a new shape gets a new file
         # A parent's instance is neither used nor closed in a child, which lacks its threads.
         self._by_process: dict[int, _Following] = {}
 
@@ -58,12 +69,25 @@ class Secondary:
         """Values that are no older than the writer's latest change; `change` identifies that."""
         own = self._by_process.setdefault(os.getpid(), _Following())
         with own.lock:
-            if own.database is None:
-                own.database = self._open()
-            elif change != own.change:
-                own.database.try_catch_up_with_primary()
+            if own.database is None or change != own.change:
+                identity = self._identity()
+                if own.database is None or identity != own.identity:  # as after `forget`
+                    own.database, own.identity = self._open(), identity
+                else:
+                    own.database.try_catch_up_with_primary()
             own.change = change
             return own.database.get(keys)  # type: ignore[arg-type, return-value]
+
+    def _identity(self) -> tuple[int, int] | None:
+        signals = _status(self._path.with_name("signals"))
+        self._signals = self._signals or signals
+        if signals and self._signals and signals.st_ino != self._signals.st_ino:
+            raise ClickloomError(
+                f"The state in {self._path.parents[1]} has been rebuilt or replaced since this "
+                "process read its settings. Restart it."
+            )
+        found = _status(self._path / "IDENTITY")
+        return (found.st_ino, found.st_mtime_ns) if found else None
 
     def _open(self) -> Rdict:
         # The folder takes only RocksDB's own diagnostics.

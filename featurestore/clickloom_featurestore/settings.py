@@ -16,6 +16,7 @@ from clickloom_featurestore.families import (
     text_fields,
 )
 from clickloom_featurestore.input_settings import InputSettings
+from clickloom_featurestore.retention_settings import RetentionSettings
 from clickloom_featurestore.section import Section
 from clickloom_featurestore.train_settings import TrainSettings
 from clickloom_models.click.options import ModelOptions
@@ -136,6 +137,7 @@ class Settings(Section, frozen=True):
     embedding: EmbeddingOptions = field(default_factory=EmbeddingOptions)
     model: ModelOptions = field(default_factory=ModelOptions)
     train: TrainSettings = field(default_factory=TrainSettings)
+    retention: RetentionSettings = field(default_factory=RetentionSettings)
 
     def __post_init__(self) -> None:
         fields = hashed_fields(self.attributes)

@@ -15,19 +15,21 @@ from clickloom_featurestore.durable import sync
 
 _INCOMING, _OUTGOING = "incoming", "outgoing"
 _READERS = "log/readers.lock"
+_LOCKS = (_READERS, "training/lock", "models/lock")
 _SIGNALS = ("counters/signals", "catalogue/signals")
 
 
-def swap_in(state: Path, parts: Path) -> None:
+def swap_in(state: Path, parts: Path, *, reshaped: bool = False) -> None:
     """Each entry of `parts` takes the place of its namesake. The caller holds the writer lock.
 
-    It waits for those who are reading the log.
+    It waits for those who are reading the log. Online readers carry on with the new parts, unless
+    those are `reshaped`: then they fail, since their settings would give wrong values.
     """
     for path in (*parts.rglob("*"), parts):
         sync(path)
     (state / _READERS).parent.mkdir(exist_ok=True)
     with (state / _READERS).open("ab") as readers:
-        for name in (_READERS, *_SIGNALS):  # other processes hold these open
+        for name in _LOCKS if reshaped else (*_LOCKS, *_SIGNALS):  # others hold these open
             if (state / name).exists() and (parts / name).parent.exists():
                 (parts / name).unlink(missing_ok=True)
                 os.link(state / name, parts / name)
@@ -47,12 +49,14 @@ def finish_swap(state: Path) -> None:
             return
         (outgoing := incoming / _OUTGOING).mkdir(exist_ok=True)
         for part in sorted(set(incoming.iterdir()) - {outgoing}):
+            if (outgoing / part.name).exists():  # then what is in its place was made since the kill
+                shutil.rmtree(state / part.name, ignore_errors=True)
             with suppress(FileNotFoundError):
                 (state / part.name).rename(outgoing / part.name)
             part.rename(state / part.name)
         sync(state)
         for name in _SIGNALS:
-            _announce(state / name)
+            _announce(outgoing / name)
         shutil.rmtree(incoming)
 
 

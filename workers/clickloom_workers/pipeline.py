@@ -13,10 +13,12 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 
 import polars as pl
 
 from clickloom_featurestore.log.manifest import Manifest, Tallies
+from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CATALOGUE, CLICKS, DEAD_LETTERS, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
@@ -26,8 +28,10 @@ from clickloom_workers.events import Batch, batch_limit
 from clickloom_workers.stages.embed import Embed
 from clickloom_workers.stages.join import Join
 from clickloom_workers.stages.store import Store
+from clickloom_workers.upkeep.retention import Retention
 
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
+_MakeEmbed = Callable[[Project, ExitStack], Embed]
 
 MEMBERSHIP = "cluster"  # the source of a replica
 
@@ -58,14 +62,19 @@ class _Lane:
 
 
 class Pipeline:
-    def __init__(self, project: Project, resources: ExitStack, most_events: int | None) -> None:
+    def __init__(
+        self, project: Project, resources: ExitStack, most_events: int | None, embed: _MakeEmbed
+    ) -> None:
         project.manifest()
         self._limit = batch_limit(project.settings)
         self._writer = resources.enter_context(LogWriter(project.log, project.settings.shape()))
         self._join = Join(project, self._writer, resources, most_events)
         self._store = Store(project, resources, most_events)
-        self._embed = Embed(project, resources)
+        self._embed = embed(project, resources)
         self._storing, self._learning = _Lane("store", resources), _Lane("embed", resources)
+        stores = *self._join.stores, self._store.cells
+        self._retention = Retention(project, self._writer, *stores, self.drain)
+        resources.callback(self._retention.close)
 
     @property
     def manifest(self) -> Manifest:
@@ -87,7 +96,10 @@ class Pipeline:
         self.close_windows(batch.watermark_us)
 
     def close_windows(self, watermark_us: int) -> None:
+        self._retention.tend()
         self._learning.start(self._embed.learn, watermark_us)
+        if watermark_us == END_OF_TIME_US:
+            self._retention.tend(wait=True)
 
     def drain(self) -> None:
         """Wait until counters and matrix have caught up."""
@@ -95,7 +107,12 @@ class Pipeline:
         self._learning.wait()
 
     def _commit(self, batch: Batch, events: pl.DataFrame) -> None:
-        facts = self._join.join(events)
+        admitted = self._retention.admit(events)
+        if len(admitted.rejects):
+            batch = replace(
+                batch, rejects=pl.concat([batch.rejects, admitted.rejects], rechunk=True)
+            )
+        facts = self._join.join(admitted.events, admitted.horizons_us)
         texts = AdTexts.of_frame(facts.impressions)
         self._learning.wait()
         rejected_at = pl.repeat(
@@ -117,7 +134,9 @@ class Pipeline:
 
 
 @contextmanager
-def open_pipeline(project: Project, most_events: int | None = None) -> Iterator[Pipeline]:
+def open_pipeline(
+    project: Project, most_events: int | None = None, embed: _MakeEmbed = Embed
+) -> Iterator[Pipeline]:
     """Recover the state, and fold it on leaving. The caller holds the project's writer lock.
 
     `most_events`, if known, keeps a small run from setting up tables of the full size.
@@ -125,6 +144,6 @@ def open_pipeline(project: Project, most_events: int | None = None) -> Iterator[
     with ExitStack() as resources:
         resources.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
-        pipeline = Pipeline(project, resources, most_events)
+        pipeline = Pipeline(project, resources, most_events, embed)
         yield pipeline
         pipeline.drain()

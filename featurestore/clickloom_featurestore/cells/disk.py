@@ -125,6 +125,8 @@ class Disk:
         options = CompactOptions()
         options.set_bottommost_level_compaction(BottommostLevelCompaction.force())
         self._database.compact_range(None, None, options)
+        self._database.close()  # its own MANIFEST names keys, and is written afresh on opening
+        self._database = open_writer(self._folder / DATABASE)
 
     def close(self) -> None:
         self._database.close()

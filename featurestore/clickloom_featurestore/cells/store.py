@@ -1,6 +1,7 @@
 """The writer's cells: a table in memory that works as a buffer pool for RocksDB."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -50,14 +51,14 @@ class CellStore:
         folder.mkdir(parents=True, exist_ok=True)
         needed = memory_bytes if most_cells is None else 4 * most_cells * CELL.itemsize
         size = max(min(memory_bytes, needed), MIN_TABLE_BYTES)
-        self._disk = Disk(folder, max(memory_bytes // 16, 1024))
+        self.disk = Disk(folder, Disk.filter_bytes(memory_bytes))
         try:
             self._shared = SharedMemory(folder, shared, size) if shared else None
         except ClickloomError:
-            self._disk.close()
+            self.disk.close()
             raise
         self.table = Table.over(self._shared.memory if self._shared else _private_memory(size))
-        self.position = dict(self._disk.position)
+        self.position = dict(self.disk.position)
         self._scratch = scratch
         self._folder_thread = ThreadPoolExecutor(1, "fold")
         self._fold: Future[None] | None = None
@@ -72,17 +73,16 @@ class CellStore:
         """After a failure the cells may be ahead of the log, so they are dropped."""
         try:
             if failure is None and not self._scratch:
-                self._start_fold()
-                self._finish_fold()
+                self.fold()
         finally:
             self._folder_thread.shutdown()
-            self._disk.close()
+            self.disk.close()
             if self._shared:
                 self._shared.close()
 
     @property
     def folded_position(self) -> dict[str, int]:
-        return self._disk.position
+        return self.disk.position
 
     def publish(self) -> None:
         """Point readers at this table. Call it once the table has caught up with the log."""
@@ -110,6 +110,14 @@ class CellStore:
             "Raise counters.memory and join.memory."
         )
 
+    def fold(self) -> None:
+        self._start_fold()
+        self._finish_fold()
+
+    def between_folds(self, task: Callable[[], Array | None]) -> Array | None:
+        """Run a task that changes `disk`. Any thread may call this."""
+        return self._folder_thread.submit(task).result()
+
     def fold_if_due(self) -> None:
         if self._fold is not None and self._fold.done():
             self._finish_fold()
@@ -122,16 +130,16 @@ class CellStore:
             self._start_fold()
 
     def _try_reserve(self, keys: Array, slots: Array) -> Array | None:
-        stored = _NO_KEYS if self._disk.is_empty else self._disk.filter
+        stored = _NO_KEYS if self.disk.is_empty else self.disk.filter
         rows = self._locate(stored, keys, slots)
-        if rows is None or self._disk.is_empty:
+        if rows is None or self.disk.is_empty:
             return rows
         cold = np.flatnonzero(rows == COLD)
         if len(cold):
             wanted = np.sort(keys[cold])
             wanted = wanted[np.concatenate(([True], wanted[1:] != wanted[:-1]))]
             self.cold_reads += len(wanted)
-            if not kernels.load(self.table, self._disk.fetch(wanted)):
+            if not kernels.load(self.table, self.disk.fetch(wanted)):
                 return None
             if (loaded := self._locate(_NO_KEYS, keys[cold], slots[cold])) is None:
                 return None
@@ -147,11 +155,11 @@ class CellStore:
     def _start_fold(self) -> None:
         self._finish_fold()
         self._fold_time, self._reservations = time.monotonic(), 0
-        if self._dirty_keys or self.position != self._disk.position:
+        if self._dirty_keys or self.position != self.disk.position:
             dirty = np.empty(self.table.used.sum(), CELL)
             dirty = dirty[: kernels.take_dirty(self.table.cells, dirty)]
             self._dirty_keys = 0
-            self._fold = self._folder_thread.submit(self._disk.write, dirty, dict(self.position))
+            self._fold = self._folder_thread.submit(self.disk.write, dirty, dict(self.position))
 
     def _finish_fold(self) -> None:
         """Keys being folded already count as clean, so none is evicted before this returns."""

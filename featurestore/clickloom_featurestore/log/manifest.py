@@ -10,6 +10,7 @@ from clickloom_models.errors import ClickloomError
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+END_OF_TIME_US = 1 << 62
 
 
 class Tallies(msgspec.Struct):
@@ -45,6 +46,23 @@ class Table(msgspec.Struct, frozen=True):
     segments: tuple[Segment, ...] = ()
 
 
+class Horizon(msgspec.Struct, frozen=True, kw_only=True):
+    """Nothing can be added to the log before this moment, which never moves back."""
+
+    time_us: int = -END_OF_TIME_US
+    step_us: int = 0  # 0 while retention is off
+    traffic: dict[int, int] = {}  # impression events, by the number of their step in time
+    unreviewed: int = 0
+
+
+class Base(msgspec.Struct, frozen=True):
+    """A folder of the counters as of a moment. Rows before that are dropped from the log."""
+
+    folder: str
+    time_us: int
+    families: dict[str, list[Any]]  # all that it has ever counted, and what their cells mean
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT_VERSION
     shape: dict[str, Any] = {}  # the settings that shaped the state
@@ -52,6 +70,13 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     newest_us: int = 0
     sources: dict[str, Any] = {}
     tables: dict[str, Table] = {}
+    horizon: Horizon = Horizon()
+    base: Base | None = None
+
+    @property
+    def start_us(self) -> int:
+        """The earliest moment that history can give."""
+        return self.base.time_us if self.base else -END_OF_TIME_US
 
     def table(self, name: str) -> Table:
         return self.tables.get(name, Table())

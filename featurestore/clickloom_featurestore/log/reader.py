@@ -10,12 +10,11 @@ import numpy as np
 import polars as pl
 
 from clickloom_featurestore.locks import shared
-from clickloom_featurestore.log.manifest import Manifest, Segment, read_manifest
+from clickloom_featurestore.log.manifest import END_OF_TIME_US, Manifest, Segment, read_manifest
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS, schemas
 from clickloom_models.jit import Array
 
 READERS_LOCK = "readers.lock"
-END_OF_TIME_US = 1 << 62
 _SAMPLE_EVERY = 256
 
 
@@ -47,7 +46,8 @@ class Log:
 
     def batches(self, table: str, first: int, rows: int) -> Iterator[pl.DataFrame]:
         """The table from row number `first` on, at most `rows` at a time."""
-        span = max(rows, 1 << 16)
+        span, segments = max(rows, 1 << 16), self.manifest.table(table).segments
+        first = max(first, segments[0].first if segments else self.manifest.table(table).stop)
         for start in range(first, self.manifest.table(table).stop, span):
             yield from self.numbered(table, start, start + span).collect().iter_slices(rows)
 

@@ -1,6 +1,9 @@
 """Appending to the log, and merging its small files."""
 
 import secrets
+import shutil
+from bisect import bisect_right
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
@@ -21,6 +24,7 @@ from clickloom_featurestore.log.reader import READERS_LOCK, Log
 
 _MERGE_COUNT = 16
 _MERGE_ROWS = 1 << 19
+_RECENT_FILES = 8 * _MERGE_COUNT
 _ROW_GROUP_ROWS = 1 << 15
 
 
@@ -32,11 +36,18 @@ class _Merge(NamedTuple):
 
 def _mergeable(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     """A recent run of small files, merged equally often so that a row is rarely copied."""
-    recent = segments[-8 * _MERGE_COUNT :]
+    recent = segments[-_RECENT_FILES:]
     for start in range(len(recent) - _MERGE_COUNT + 1):
         run = recent[start : start + _MERGE_COUNT]
         if run[-1].stop - run[0].first <= _MERGE_ROWS and len({s.merges for s in run}) == 1:
             return run
+    # Older files that this rule passed over: those of full batches, and the small ones among them.
+    older = segments[:-_RECENT_FILES]
+    stops = [segment.stop for segment in older]
+    for start, segment in enumerate(older[:-3]):
+        stop = bisect_right(stops, segment.first + _MERGE_ROWS)
+        if stop - start >= 4 and (stop < len(older) or stop - start >= _MERGE_COUNT):
+            return older[start:stop]
     return ()
 
 
@@ -52,7 +63,9 @@ class LogWriter:
         self._merger = ThreadPoolExecutor(1, "merge")
         self._merge: _Merge | None = None
         listed = {s.file for table in self.manifest.tables.values() for s in table.segments}
-        self._unlisted = {path.name for path in folder.glob("*.parquet")} - listed
+        listed |= {self.manifest.base.folder} if self.manifest.base else set()
+        found = (*folder.glob("*.parquet"), *folder.glob("base-*"))
+        self._unlisted = {path.name for path in found} - listed
 
     def __enter__(self) -> Self:
         return self
@@ -60,7 +73,7 @@ class LogWriter:
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
         self._merger.shutdown()
         if failure is None:
-            self._publish(self._with_merge(dict(self.manifest.tables)))
+            self.flush()
 
     @property
     def log(self) -> Log:
@@ -101,6 +114,37 @@ class LogWriter:
             tables = self.manifest.tables | {name: Table(table.stop, kept)}
             self.manifest = replace(self.manifest, tables=tables)
 
+    def amend(self, **changes: Any) -> None:
+        """Set fields of the manifest. It takes effect at the next commit."""
+        earlier, self.manifest = self.manifest.base, replace(self.manifest, **changes)
+        if earlier and not (self.manifest.base and self.manifest.base.folder == earlier.folder):
+            self._unlisted.add(earlier.folder)
+
+    def rewrite(
+        self,
+        name: str,
+        chosen: Callable[[Segment], bool],
+        change: Callable[[pl.LazyFrame], pl.DataFrame],
+    ) -> None:
+        """Change or drop rows, file by file. Each keeps its `seq`. It waits for the next commit."""
+        if self._merge is not None:
+            self._merge.merged.result()
+            self.amend(tables=self._with_merge(self.manifest.tables))
+        table, segments = self.manifest.table(name), []
+        for segment in table.segments:
+            if not chosen(segment):
+                segments.append(segment)
+                continue
+            if len(rows := change(self.log.scan(name, [segment]))):
+                segments.append(self._write(name, rows.rechunk(), segment.merges))
+            self._unlisted.add(segment.file)
+        if table.segments:
+            self.amend(tables=self.manifest.tables | {name: Table(table.stop, tuple(segments))})
+
+    def flush(self) -> None:
+        """A commit of no new rows."""
+        self._publish(self._with_merge(dict(self.manifest.tables)))
+
     def _write(self, table: str, frame: pl.DataFrame, merges: int = 0) -> Segment:
         first, stop = frame["seq"][0], frame["seq"][-1] + 1
         # The random part keeps a name from meaning two things, such as a file left by a crash.
@@ -125,7 +169,8 @@ class LogWriter:
         if self._unlisted:
             with try_exclusive(self.folder / READERS_LOCK) as no_readers:
                 while no_readers and self._unlisted:
-                    (self.folder / self._unlisted.pop()).unlink(missing_ok=True)
+                    path = self.folder / self._unlisted.pop()
+                    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
 
     def _start_merge(self) -> None:
         for name, table in self.manifest.tables.items():

@@ -59,6 +59,8 @@ for command in (
     status.status,
     upkeep.backup,
     upkeep.restore,
+    upkeep.rebuild,
+    upkeep.forget,
 ):
     app.command()(command)
 app.add_typer(models.app, name="models")

@@ -62,9 +62,13 @@ class Join:
             redo(store, writer.log, table)
             store.publish()
 
-    def join(self, events: pl.DataFrame) -> Facts:
+    @property
+    def stores(self) -> tuple[CellStore, CellStore]:
+        return self._ledger.store, self._catalogue.store
+
+    def join(self, events: pl.DataFrame, horizons_us: Array) -> Facts:
         """Take at most `batch_limit` events."""
-        entered = self._ledger.enter(events)
+        entered = self._ledger.enter(events, horizons_us)
         is_ad = events["kind"].to_numpy() == Kind.AD
         kept = is_ad | (entered.ids != 0)
         shown = events.with_columns(id=entered.ids).select(self._columns).filter(kept).rechunk()

@@ -1,4 +1,4 @@
-"""Every impression id seen, and what has become of its clicks.
+"""Every impression id seen since the log's horizon, and what has become of its clicks.
 
 An impression may go by two names, its own id and its request with its ad. A record that carries
 both links them: one keeps the entry, and the other becomes an alias of it.
@@ -14,6 +14,7 @@ import polars as pl
 
 from clickloom_featurestore.cells.redo import after_images
 from clickloom_featurestore.cells.store import CellStore
+from clickloom_featurestore.cells.sweep import IsDead
 from clickloom_featurestore.cells.table import LOOKAHEAD, cell_dtype, find_head
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.log.tables import CLICK_SCHEMA
@@ -22,7 +23,7 @@ from clickloom_models.jit import Array, kernel, prefetch, step
 from clickloom_workers.events import Kind
 
 # `time_us` is the impression's. While WAITING, it is the earliest click's and `other` the latest's.
-# For an ALIAS, `other` is the key that keeps the entry.
+# For an ALIAS, `time_us` is when it was linked and `other` is the key that keeps the entry.
 ENTRY = cell_dtype(("time_us", "<i8"), ("other", "<i8"), ("state", "<u4"))
 EMPTY, WAITING, ALIAS, SHOWN, LATE, CLICKED = range(6)
 _STATE, _LINKED = 7, 8  # the bits of `state`
@@ -38,6 +39,24 @@ class Window(NamedTuple):
 @step
 def _set_state(cells: Array, at: int, state: int) -> None:
     cells[at].state = cells[at].state & _LINKED | state
+
+
+@step
+def _expire(cells: Array, at: int, horizon_us: int) -> None:
+    """An entry from before the horizon counts as absent, whether it has been swept yet or not."""
+    if at >= 0 and cells[at].state & _STATE != EMPTY:
+        entry = cells[at]
+        if (entry.other if entry.state & _STATE == WAITING else entry.time_us) < horizon_us:
+            entry.state = EMPTY
+
+
+def expired(horizon_us: int) -> IsDead:
+    def is_dead(cells: Array, _: Array) -> Array:
+        entries = cells.view(ENTRY)
+        waits = entries["state"] & _STATE == WAITING
+        return np.where(waits, entries["other"], entries["time_us"]) < horizon_us
+
+    return is_dead
 
 
 @step
@@ -96,7 +115,14 @@ def _replace(
 
 @kernel
 def _enter(
-    cells: Array, rows: Array, kinds: Array, times_us: Array, window: Window, ids: Array, out: Array
+    cells: Array,
+    rows: Array,
+    kinds: Array,
+    times_us: Array,
+    horizons_us: Array,
+    window: Window,
+    ids: Array,
+    out: Array,
 ) -> Array:
     """`rows` has two cells an event, for its id and its pair. Sets `ids` of new impressions."""
     tally = np.zeros(5, np.int64)
@@ -106,13 +132,16 @@ def _enter(
         named, paired = rows[2 * event], rows[2 * event + 1]
         if named < 0 and paired < 0:
             continue
+        _expire(cells, named, horizons_us[event])
+        _expire(cells, paired, horizons_us[event])
         if named >= 0 and paired >= 0 and not (cells[named].state | cells[paired].state) & _LINKED:
             home, alias = (paired, named) if cells[paired].state >= SHOWN else (named, paired)
             if cells[alias].state < SHOWN:  # else both were counted, and stay two impressions
                 cells[home].state |= _LINKED
                 cells[alias].state |= _LINKED
-                _replace(cells, alias, ALIAS, 0, home, window, tally, out)
+                _replace(cells, alias, ALIAS, times_us[event], home, window, tally, out)
         at = _home(cells, named if named >= 0 else paired)
+        _expire(cells, at, horizons_us[event])
         if kinds[event] == _CLICK:
             _click(cells, at, times_us[event], window, tally, out)
         elif cells[at].state & _STATE >= SHOWN:
@@ -137,7 +166,7 @@ class Ledger:
         self._cells = store.table.cells.view(ENTRY)
         self._window = Window(-settings.skew.us, settings.window.us)
 
-    def enter(self, events: pl.DataFrame) -> Entered:
+    def enter(self, events: pl.DataFrame, horizons_us: Array) -> Entered:
         keys = np.column_stack((events["id"].to_numpy(), events["pair"].to_numpy())).ravel()
         rows = self._reserve(keys)
         found = self._cells.take(rows[rows >= 0])
@@ -145,7 +174,7 @@ class Ledger:
             rows = self._reserve(np.concatenate((keys, homes.view(np.uint64))))
         ids, out = np.zeros(len(events), np.uint64), np.empty((3, 2 * len(events)), np.int64)
         kinds, times_us = (events[name].to_numpy(writable=True) for name in ("kind", "time_us"))
-        tally = _enter(self._cells, rows, kinds, times_us, self._window, ids, out)
+        tally = _enter(self._cells, rows, kinds, times_us, horizons_us, self._window, ids, out)
         time_us, clicked, click_us = out[:, : tally[_CLICKS]].copy()
         clicks = pl.DataFrame(
             [time_us, clicked.view(np.uint64), click_us], CLICK_SCHEMA, orient="col"

@@ -132,5 +132,6 @@ class LabelWatch:
             for table, first in self._counted.items()
         ]
         both = pl.concat([self._minutes.lazy(), *added], how="diagonal")
+        both = both.filter(pl.col("minute") >= log.manifest.start_us // MINUTE_US)
         self._minutes = both.group_by("minute").sum().sort("minute").collect(engine="streaming")
         self._counted = stops

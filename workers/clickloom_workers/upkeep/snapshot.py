@@ -57,7 +57,7 @@ def recover(project: Project) -> None:
 
 def _try_copy(project: Project, copy: Project) -> bool:
     copy.log.mkdir(parents=True)
-    with open_log(project.log):
+    with open_log(project.log) as before:
         # 1. What must not be ahead of the manifest.
         for store in (project.ledger, project.catalogue, project.counters):
             if (store / DATABASE).exists():
@@ -71,13 +71,17 @@ def _try_copy(project: Project, copy: Project) -> bool:
         # 2. The manifest, unless the writer has since trimmed rows that those stores need.
         manifest = read_manifest(project.log)
         if not (
-            _can_redo(copy.ledger, manifest, LEDGER_REDO)
+            manifest.base == before.manifest.base
+            and _can_redo(copy.ledger, manifest, LEDGER_REDO)
             and _can_redo(copy.catalogue, manifest, CATALOGUE_REDO)
         ):
             return False
         for table in manifest.tables.values():
             for segment in table.segments:
                 os.link(project.log / segment.file, copy.log / segment.file)
+        if manifest.base:
+            base = manifest.base.folder
+            shutil.copytree(project.log / base, copy.log / base, copy_function=os.link)
         write_manifest(copy.log, manifest)
         (copy.log / READERS_LOCK).touch()
         # 3. The texts, which must not be behind it.
