@@ -90,10 +90,10 @@ class MatrixWriter:
         self._mapped = matrix_file.map_file(self._file)
         for name in ("header", "shared", "buckets"):
             self._allocate(name, 0, len(self._mapped.arrays[name]))
-        self._reserved = self._cursor = 0
-        self.model = Embedding(options, _state(self._mapped), self._reserve)
+        self.reserved = self._cursor = 0
+        self.model = Embedding(options, _state(self._mapped), self.reserve)
         if saved:
-            self._reserve(len(saved.arrays["words"]))
+            self.reserve(len(saved.arrays["words"]))
             self._cursor = matrix_snapshots.restore(saved, self.model)
         else:
             self.model.start()
@@ -109,11 +109,12 @@ class MatrixWriter:
             self._file.write(bytes(min(last - row, _ROWS_PER_WRITE) * size))
         self._file.flush()
 
-    def _reserve(self, rows: int) -> None:
-        if rows > self._reserved:
+    def reserve(self, rows: int) -> None:
+        """Call it before more rows are used."""
+        if rows > self.reserved:
             for name in ("links", *PER_WORD):
-                self._allocate(name, self._reserved, rows)
-            self._reserved = rows
+                self._allocate(name, self.reserved, rows)
+            self.reserved = rows
 
     @property
     def trained_until_us(self) -> int:
@@ -167,6 +168,9 @@ class MatrixHelper:
         self._opened: tuple[tuple[int, ...], Embedding] | None = None
 
     def train(self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array) -> None:
+        self.model().learn(texts, clicked, positions, times_us)
+
+    def model(self) -> Embedding:
         generation = _generation(self._folder / _GENERATION)
         if self._opened is None or self._opened[0] != generation:
             live = _map_live(self._folder, writable=True)
@@ -174,7 +178,7 @@ class MatrixHelper:
                 raise ClickloomError(f"No writer is running on {self._folder}. Start one first.")
             check_shape(live.shape, self._options.shape(), self._folder)
             self._opened = generation, Embedding(self._options, _state(live))
-        self._opened[1].learn(texts, clicked, positions, times_us)
+        return self._opened[1]
 
 
 class MatrixReader:

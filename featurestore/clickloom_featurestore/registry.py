@@ -1,7 +1,7 @@
 """Published click models. Reading cards and the live version loads no numerical library.
 
     index.json       the versions that exist, the live one, and whether it is pinned
-    7/model.npz      never changed once the index names it
+    7/model.npz      never changed once the index names it, unless a cluster renumbers it
     7/card.json
 
 Replacing the index is the only commit. A folder that it does not name is what a killed trainer
@@ -14,7 +14,7 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 _CHECK_EVERY_S = 0.25
 _RETRY_EVERY_S = 5.0
-_Record = TypeVar("_Record", "Card", "_Index")
+_Record = TypeVar("_Record", "Card", "Index")
 _log = logging.getLogger(__name__)
 
 
@@ -53,12 +53,22 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     settings: dict[str, Any]
 
 
-class _Index(msgspec.Struct, frozen=True, kw_only=True):
+class Listing(msgspec.Struct, frozen=True):
+    """What the registries of a cluster agree on."""
+
+    ids: dict[int, str] = {}  # of each version's model
+    newest: int = 0
+    served: tuple[int, ...] = ()
+    pinned: bool = False
+
+
+class Index(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     versions: tuple[int, ...] = ()
     newest: int = 0  # Numbers are never reused, even after pruning.
     served: tuple[int, ...] = ()  # Those that went live and were not rolled back; the last is live.
     pinned: bool = False
+    agreed: Listing | None = None  # In a cluster: the listing that was last adopted.
 
 
 class Registry:
@@ -154,12 +164,12 @@ class Registry:
                 draft.unlink()
         return sorted(set(index.versions) - kept)
 
-    def _serving(self, version: int, index: _Index) -> _Index:
+    def _serving(self, version: int, index: Index) -> Index:
         self.load(version)  # A damaged model must not go live.
         earlier = index.served[: index.served.index(version)] if version in index.served else None
         return replace(index, served=(*(index.served if earlier is None else earlier), version))
 
-    def _require(self, version: int, index: _Index) -> None:
+    def _require(self, version: int, index: Index) -> None:
         if version not in index.versions:
             raise ClickloomError(
                 f"There is no model version {version}. `clickloom models list` shows those kept."
@@ -168,21 +178,21 @@ class Registry:
     def _folders(self) -> list[int]:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
-    def _index(self) -> _Index:
+    def _index(self) -> Index:
         """The index, or with none, one in which every stored version was live in turn."""
         path = self.folder / "index.json"
         if not path.exists():
             stored = tuple(self._folders())
             if not path.exists():  # Else a first publish began meanwhile.
-                return _Index(versions=stored, newest=max(stored, default=0), served=stored)
-        return _read(path, _Index, "Delete it, and the newest model goes live.")
+                return Index(versions=stored, newest=max(stored, default=0), served=stored)
+        return _read(path, Index, "Delete it, and the newest model goes live.")
 
-    def _commit(self, index: _Index) -> None:
+    def _commit(self, index: Index) -> None:
         with replacing(self.folder / "index.json") as draft:
             draft.write_bytes(msgspec.json.encode(index))
 
     @contextmanager
-    def _locked(self) -> Iterator[_Index]:
+    def _locked(self) -> Iterator[Index]:
         """One writer at a time. The system frees the lock of one that dies."""
         self.folder.mkdir(parents=True, exist_ok=True)
         with (self.folder / "lock").open("w") as lock:
@@ -217,6 +227,7 @@ class LiveModel:
         self._clock = clock
         self._lock = threading.Lock()
         self._current: tuple[int, ClickModel] | None = None
+        self._inode = 0  # of the current model's file
         self._check_at = float("-inf")
         self._retry_at: dict[int, float] = {}
 
@@ -235,15 +246,21 @@ class LiveModel:
         from clickloom_models.click.model import ClickModel
 
         for version in self._candidates():
-            if self._current and self._current[0] == version:
+            path = self._registry.folder / str(version) / "model.npz"
+            inode = self._inode
+            with suppress(OSError):
+                inode = path.stat().st_ino
+            is_current = self._current and self._current[0] == version
+            if is_current and inode == self._inode:
                 return
             if self._may_try(version):
                 try:
-                    path = self._registry.folder / str(version) / "model.npz"
-                    self._current = (version, ClickModel.load(path))
+                    self._current, self._inode = (version, ClickModel.load(path)), inode
                     return
                 except ClickloomError as error:
                     self._failed(version, error)
+            if is_current:
+                return
 
     def _candidates(self) -> list[int]:
         try:

@@ -2,10 +2,12 @@
 
 from collections.abc import Collection
 from contextlib import closing, suppress
+from functools import partial
 from threading import Event
 
 from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.project import Project
+from clickloom_workers.cluster.background import in_background
 from clickloom_workers.cluster.children import Children
 from clickloom_workers.cluster.group import reset_group
 from clickloom_workers.cluster.origin import find_origin
@@ -38,25 +40,29 @@ def run_host(
         if set(roles) == {"join"}:
             stop.wait()
         else:
-            _run_replica(project, stop)
+            _run_replica(project, stop, processes * ("embed" in roles))
 
 
-def _run_replica(project: Project, stop: Event) -> None:
+def _run_replica(project: Project, stop: Event, trainers: int) -> None:
     from clickloom_workers.cluster.replica import ReplicaSource
+    from clickloom_workers.cluster.shared_embed import SharedEmbed
+    from clickloom_workers.cluster.shared_models import share_models
     from clickloom_workers.pipeline import open_pipeline
     from clickloom_workers.upkeep.backup import NoBackupError, restore
 
-    if (source := project.settings.cluster.backup) and not project.manifest().tables:
+    if (backup := project.settings.cluster.backup) and not project.manifest().tables:
         with suppress(NoBackupError):  # the first replica has nothing to restore
-            restore(project, source)
+            restore(project, backup)
     with project.writer_lock():
         manifest = project.manifest()
         if (origin := find_origin(project.settings, stop, manifest)) is None:
             return
+        embed = partial(SharedEmbed, stop=stop, processes=trainers)
         with (
             closing(ReplicaSource(project.settings, manifest, origin)) as source,
-            open_pipeline(project) as pipeline,
+            open_pipeline(project, embed=embed) as pipeline,
             closing(ahead(source.batches(stop))) as batches,
+            in_background(stop, share_models, project, stop),
         ):
             for batch in batches:
                 pipeline.process(batch)

@@ -24,10 +24,11 @@ class Outgoing(NamedTuple):
 
 
 class Transactions:
-    def __init__(self, settings: Settings, name: str) -> None:
+    def __init__(self, settings: Settings, name: str, *, exclusive: bool = False) -> None:
+        """If `exclusive`, connecting fences every other of this name."""
         self._settings = settings
         self._timeout_s = settings.cluster.timeout.us / 1e6
-        self._id = f"{name}.{uuid.uuid4()}"
+        self._id = name if exclusive else f"{name}.{uuid.uuid4()}"
         self._producer: Producer | None = None
 
     def connect(self) -> bool:

@@ -5,18 +5,35 @@ from contextlib import ExitStack, closing
 import numpy as np
 import polars as pl
 
+from clickloom_featurestore.labels import Stretch
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.matrix import MatrixWriter
 from clickloom_featurestore.project import Project
+from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.text.tokens import AdTexts
 from clickloom_workers.stages.stretches import LabelWatch, is_labelled
 
-_COLUMNS = ("seq", "time_us", "id", "position", "query", "title", "description")
+LESSON_COLUMNS = ("seq", "time_us", "id", "position", "query", "title", "description")
 _TRAIN_ROWS = 1 << 17
 _SNAPSHOT_EVENT_US = 86_400_000_000  # so that a replay leaves snapshots for history too
 _SNAPSHOT_ROWS = 50_000
+
+
+def teach(
+    model: MatrixWriter | Embedding, log: Log, rows: pl.DataFrame, unlabelled: tuple[Stretch, ...]
+) -> None:
+    """Train on impressions of the log whose windows have closed."""
+    rows = rows.filter(is_labelled(unlabelled, rows["time_us"].to_numpy()))
+    if len(rows):
+        rows = log.with_labels(rows)
+        model.train(
+            AdTexts.of_frame(rows),
+            rows["click_us"].is_not_null().to_numpy(writable=True),
+            rows["position"].to_numpy(writable=True),
+            rows["time_us"].to_numpy(writable=True),
+        )
 
 
 class Embed:
@@ -50,6 +67,9 @@ class Embed:
                 self._watch.update(log, closed_us)
                 while is_due and self._learn_some(log, closed_us):
                     pass
+        self._snapshot_if_due()
+
+    def _snapshot_if_due(self) -> None:
         rows = self._matrix.cursor - self._snapshot_cursor
         event_us = self._matrix.trained_until_us - self._snapshot_us
         if rows >= _SNAPSHOT_ROWS and event_us >= _SNAPSHOT_EVENT_US:
@@ -61,20 +81,12 @@ class Embed:
         stop = min(first + _TRAIN_ROWS, log.manifest.table(IMPRESSIONS).stop)
         if first >= stop:
             return False
-        rows = log.numbered(IMPRESSIONS, first, stop).select(_COLUMNS).collect()
+        rows = log.numbered(IMPRESSIONS, first, stop).select(LESSON_COLUMNS).collect()
         still_open = np.flatnonzero(rows["time_us"].to_numpy() >= closed_us)
         if len(still_open):
             stop, self._next_us = rows.select("seq", "time_us").row(int(still_open[0]))
             rows = rows.head(int(still_open[0]))
-        rows = rows.filter(is_labelled(self._watch.labels.unlabelled, rows["time_us"].to_numpy()))
-        if len(rows):
-            rows = log.with_labels(rows)
-            self._matrix.train(
-                AdTexts.of_frame(rows),
-                rows["click_us"].is_not_null().to_numpy(writable=True),
-                rows["position"].to_numpy(writable=True),
-                rows["time_us"].to_numpy(writable=True),
-            )
+        teach(self._matrix, log, rows, self._watch.labels.unlabelled)
         self._matrix.cursor = stop
         return not len(still_open)
 

@@ -1,0 +1,100 @@
+"""A compacted topic that every replica reads, and that one at a time writes."""
+
+import logging
+import time
+from collections.abc import Iterable
+from threading import Event
+from typing import Any
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka.admin import OffsetSpec
+
+from clickloom_featurestore.settings import Settings
+from clickloom_workers.cluster.transactions import Outgoing, Transactions
+from clickloom_workers.kafka.client import open_admin, open_consumer, raise_if_final
+
+_POLL_S = 0.25
+_CLAIM_S = 30.0
+_log = logging.getLogger(__name__)
+
+
+class CompactedTopic:
+    """Writers share one transactional id. So a write succeeds only if nobody has claimed the topic
+    since its writer did, and the writer has read all that went before.
+    """
+
+    def __init__(self, settings: Settings, name: str, stop: Event) -> None:
+        self._settings, self._name, self._stop = settings, name, stop
+        self._claim: Transactions | None = None
+        self._news: dict[bytes, bytes | None] = {}
+        self._end: int | None = None  # the topic's end, while the consumer stands there
+        self._consumer = self._from_start()
+
+    def read(self) -> dict[bytes, bytes | None] | None:
+        """Wait a moment. The newest value of each key that is new, oldest first; None if behind."""
+        self._fetch()
+        if self._end is None:
+            return None
+        news, self._news = self._news, {}
+        return news
+
+    def pause(self) -> None:
+        """Fetch nothing until rewound."""
+        self._consumer.unassign()
+
+    def rewind(self) -> None:
+        self._consumer.close()
+        self._consumer, self._news, self._end = self._from_start(), {}, None
+
+    def claim(self) -> dict[bytes, bytes | None] | None:
+        """Fence the other writers, and read all that they wrote. None if that failed."""
+        self._claim, claim = None, Transactions(self._settings, self._name, exclusive=True)
+        if not claim.connect():
+            return None
+        admin, partition = open_admin(self._settings.kafka), TopicPartition(self._name, 0)
+        try:
+            asked = admin.list_offsets({partition: OffsetSpec.latest()}, request_timeout=2)
+            end = asked[partition].result().offset
+        except KafkaException as error:
+            _log.warning("Waiting for topic %s: %s", self._name, error.args[0].str())
+            return None
+        deadline_s = time.monotonic() + _CLAIM_S
+        while self._end is None or self._end < end:
+            if self._stop.is_set() or time.monotonic() > deadline_s:
+                return None
+            self._fetch()
+        self._claim, news, self._news = claim, self._news, {}
+        return news
+
+    def write(self, pairs: Iterable[tuple[bytes, bytes | None]], proof: Any = None) -> bool:
+        """All or none. After False, the outcome is unknown, and the claim is lost.
+
+        With the `proof` of a group that shares this topic out, only its holder can write.
+        """
+        messages = (Outgoing(self._name, value, key) for key, value in pairs)
+        offsets = [] if proof is None else [TopicPartition(self._name, 0, 0)]
+        if self._claim and not self._claim.commit(messages, offsets, proof):
+            self._claim = None
+        return self._claim is not None
+
+    def close(self) -> None:
+        self._consumer.close()
+
+    def _from_start(self) -> Consumer:
+        required = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": round(1000 * _POLL_S)}
+        consumer = open_consumer(self._settings.kafka, f"{self._name}.readers", required)
+        consumer.assign([TopicPartition(self._name, 0, OFFSET_BEGINNING)])
+        return consumer
+
+    def _fetch(self) -> None:
+        while not self._stop.is_set() and (message := self._consumer.poll(_POLL_S)) is not None:
+            if (error := message.error()) is None:
+                key, self._end = message.key() or b"", None
+                self._news.pop(key, None)
+                self._news[key] = message.value()
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._end = message.offset()
+                return
+            else:
+                raise_if_final(error)
+                return
