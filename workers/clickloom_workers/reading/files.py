@@ -12,7 +12,7 @@ import polars as pl
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-from clickloom_workers.events import REJECT_SCHEMA, Batch, batch_limit, event_schema
+from clickloom_workers.events import REJECT_SCHEMA, Batch, Kind, batch_limit, event_schema
 from clickloom_workers.reading.content import Content, open_content
 from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
@@ -51,7 +51,7 @@ class FileSource:
         self._ledger = Ledger(sources.get("files", {}), self._layout)
         self._set_aside: list[range] = []
         self._lines = 0
-        self._all_events = 0
+        self._non_clicks = 0
         self._has_new_lines = False
         self.events = 0
         self.skipped: list[str] = []
@@ -82,7 +82,8 @@ class FileSource:
             cut = (_SET_ASIDE, int(rows["minor"].to_numpy().max()))
             yield Batch(no_events, rejects, rows.height - rejects.height, self._progress(cut))
         left = self.events
-        size = min(max(self._all_events // 32, MIN_BATCH_EVENTS), batch_limit(self._settings))
+        # Batches pace the embedding, so later clicks must have no say in their size.
+        size = min(max(self._non_clicks // 32, MIN_BATCH_EVENTS), batch_limit(self._settings))
         for events in self._sorter.batches(size):
             left -= events.height
             nulls = no_events.clear(events.height)
@@ -109,7 +110,7 @@ class FileSource:
         for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans)):
             events = chunk.events
             major = events["time_us"].to_numpy() << _KIND_BITS | events["kind"].to_numpy()
-            self._all_events += events.height
+            self._non_clicks += int(np.count_nonzero(events["kind"].to_numpy() != Kind.CLICK))
             events = self._uncommitted(
                 events, spans, major, events.drop_in_place("ordinal").to_numpy()
             )
