@@ -137,8 +137,9 @@ def _place(users: Array, user: np.uint64) -> int:
 
 def _spans(history: History, only: Selection, columns: set[str], stop_us: int) -> Iterator[Span]:
     log = history.log
+    wanted = pl.selectors.by_name(columns, require_all=False)  # an empty log has no attributes
     for first_us, last_us in history.slices(_SPAN_ROWS, -END_OF_TIME_US, stop_us):
-        within = log.between(IMPRESSIONS, first_us, last_us).select(sorted(columns)).collect()
+        within = log.between(IMPRESSIONS, first_us, last_us).select(wanted).collect()
         if not within["time_us"].is_sorted():
             within = within.sort("time_us", maintain_order=True)
         rows = log.with_labels(within)

@@ -1,0 +1,1 @@
+from tests.trained import shown, trained  # noqa: F401
