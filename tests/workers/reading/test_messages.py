@@ -72,7 +72,7 @@ def test_labelled_records_with_no_id_are_named_by_their_place():
         ({"impression_id": "i", "timestamp": START_S}, None, [Kind.CLICK]),
         ({"ad_id": "a", "title": "t"}, None, [Kind.AD]),
         (impression(type=None), Kind.CLICK, [Kind.CLICK]),
-        (impression(type=" Impression"), Kind.CLICK, [Kind.IMPRESSION]),
+        (impression(type=" \uff29mpression"), Kind.CLICK, [Kind.IMPRESSION]),
         (impression(type=None, position=None, query="q"), None, []),
         (impression(type="click", ads=["a", "b"]), None, [Kind.CLICK]),
     ],

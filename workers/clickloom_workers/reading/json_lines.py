@@ -236,11 +236,12 @@ def _mend(data: bytes, bounds: Array, states: Array, faults: Faults) -> tuple[Ar
     odd = np.flatnonzero(~readable).tolist()
     if not odd:
         return np.arange(len(states)), data
-    view = memoryview(data)
+    view, suspects = memoryview(data), set(np.flatnonzero(states == SUSPECT).tolist())
     pieces: list[bytes | memoryview] = []
     for previous, number in pairwise([-1, *odd]):
-        pieces.append(view[bounds[previous + 1] : bounds[number]])
-        if states[number] == SUSPECT and number not in faults:
+        if previous + 1 < number:
+            pieces.append(view[bounds[previous + 1] : bounds[number]])
+        if number in suspects and number not in faults:
             line = _rewrite(data[bounds[number] : bounds[number + 1]])
             if isinstance(line, Fault):
                 faults[number] = line

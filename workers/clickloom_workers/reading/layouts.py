@@ -1,6 +1,7 @@
 """Where each of our fields is in the user's records, and what their event types mean."""
 
 import re
+import unicodedata
 from dataclasses import dataclass, replace
 from difflib import get_close_matches
 
@@ -18,7 +19,7 @@ Paths = dict[str, tuple[str, ...]]
 
 def fold(name: str) -> str:
     """What is left of a name without its case and spacing: `Ad ID` and `adId` match `ad_id`."""
-    return _SPACING.sub("", name).casefold()
+    return _SPACING.sub("", unicodedata.normalize("NFKC", name)).casefold()
 
 
 @dataclass(frozen=True, slots=True)
