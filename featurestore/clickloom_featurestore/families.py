@@ -64,4 +64,7 @@ DEFAULT_FAMILIES: dict[str, Family | tuple[str, ...]] = {
     "demographic": ("age_band", "gender"),
     "demographic_query": ("age_band", "gender", "query"),
     "demographic_advertiser": ("age_band", "gender", "advertiser_id"),
+    "demographic_bid_term": ("age_band", "gender", "bid_term"),
+    "interests_advertiser": ("interests", "advertiser_id"),
+    "ad_recent": Family(fields=("ad_id",), half_life=Duration("2d")),
 }
