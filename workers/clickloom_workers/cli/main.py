@@ -11,6 +11,7 @@ import typer
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli import (
+    check,
     evaluate,
     events,
     features,
@@ -47,6 +48,7 @@ for command in (
     start.demo,
     start.init,
     events.simulate,
+    check.check,
     events.ingest,
     worker.worker,
     events.dead_letters,

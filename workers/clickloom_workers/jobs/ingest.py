@@ -27,13 +27,23 @@ def ingest(
     format: str | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> Ingested:
-    """Count every event in these files that has not been counted, and close every window."""
+    """Count every event in these files that has not been counted, and close every window.
+
+    `on_progress` is given (done, total). Reading the files is the first third.
+    """
     with project.writer_lock(), project.scratch() as scratch:
         before, causes, done = project.manifest(), Counter[str](), 0
         require_standalone(before)
-        files = [str(path) for path in paths]
+        files = FileSource(
+            [str(path) for path in paths],
+            project.settings,
+            before.sources,
+            scratch,
+            format=format,
+            on_progress=lambda _, share: on_progress(round(100 * share), 300),
+        )
         with (
-            FileSource(files, project.settings, before.sources, scratch, format=format) as source,
+            files as source,
             open_pipeline(project, source.events) as pipeline,
             closing(ahead(source)) as batches,
         ):
@@ -41,7 +51,7 @@ def ingest(
                 pipeline.process(batch)
                 causes.update(batch.rejects["cause"].to_list())
                 done += len(batch.events)
-                on_progress(done, source.events)
+                on_progress(source.events + 2 * done, 3 * source.events or 1)
             pipeline.close_windows(END_OF_TIME_US)
         added = pipeline.manifest.tallies.plus(before.tallies, -1)
         return Ingested(added, dict(causes.most_common()), list(source.skipped))
