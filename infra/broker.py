@@ -90,6 +90,9 @@ class LocalBroker(Broker):
         self._file = folder / "server.properties"
         self._process: subprocess.Popen[bytes] | None = None
         settings = {**_settings(port, controller_port), "log.dirs": folder / "data", **properties}
+        if added := properties.get("listeners"):  # beside the plain one, which we use ourselves
+            for key in ("listeners", "advertised.listeners"):
+                settings[key] = f"{_settings(port, controller_port)[key]},{added}"
         self._file.write_text("".join(f"{key}={value}\n" for key, value in settings.items()))
         storage = ["kafka.tools.StorageTool", "format", "-t", _CLUSTER_ID, "-c", str(self._file)]
         _run([*self._java, *storage], "Kafka refused its settings")

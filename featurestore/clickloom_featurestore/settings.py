@@ -39,6 +39,11 @@ _OTHER_COLUMNS = (
 )
 
 
+def _repr(section: Any) -> str:
+    fields = ", ".join(f"{name}={value!r}" for name, value in section.__rich_repr__())
+    return f"{type(section).__name__}({fields})"
+
+
 class KafkaSettings(Section, frozen=True):
     bootstrap_servers: Annotated[str, Meta(description="The brokers, as host:port,...")] = ""
     group_id: Annotated[
@@ -56,6 +61,19 @@ class KafkaSettings(Section, frozen=True):
     client: Annotated[
         dict[str, Any], Meta(description="Passed to librdkafka as it is (SASL, TLS)")
     ] = field(default_factory=dict)
+    schema_registry: Annotated[
+        dict[str, Any], Meta(description="For Avro and Protobuf: url, and any credentials")
+    ] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if "@" in self.bootstrap_servers:  # librdkafka would log it
+            raise ValueError("bootstrap_servers takes no credentials. Put them in kafka.client")
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        shown = ((name, getattr(self, name)) for name in self.__struct_fields__)
+        return [(k, dict.fromkeys(v, "[hidden]") if isinstance(v, dict) else v) for k, v in shown]
+
+    __repr__ = _repr
 
     @property
     def topics(self) -> set[str]:
@@ -154,6 +172,14 @@ class Settings(Section, frozen=True):
                         f"counters.families.{name} has the unknown field {part!r}. "
                         f"Add it to attributes, or choose from {', '.join(fields)}"
                     )
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        shown = {name: getattr(self, name) for name in self.__struct_fields__}
+        if "://" in self.cluster.backup:  # a URL may hold credentials
+            shown["cluster"] = replace(self.cluster, backup="[hidden]")
+        return list(shown.items())
+
+    __repr__ = _repr
 
     @property
     def families(self) -> dict[str, Family]:

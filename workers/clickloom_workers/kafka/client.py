@@ -1,8 +1,10 @@
 """Connecting to the brokers, and taking messages from them."""
 
 import logging
+import re
 import time
 from collections.abc import Callable
+from functools import partial
 from itertools import filterfalse
 from typing import Any, ClassVar, TypeVar
 
@@ -11,6 +13,7 @@ from confluent_kafka.admin import AdminClient
 
 from clickloom_featurestore.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.kafka.secrets import Secrets
 
 _BATCH_MESSAGES = 32_768
 _BATCH_BYTES = 32 << 20
@@ -32,6 +35,8 @@ _DENIED = (
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
     KafkaError.TRANSACTIONAL_ID_AUTHORIZATION_FAILED,
 )
+_BAD_CERTIFICATE = re.compile("certificate verify failed|alert (bad cert|certificate|unknown ca)")
+_CUT_OFF = re.compile("transport failure|timed out|disconnected", re.IGNORECASE)
 _Client = TypeVar("_Client")
 _log = logging.getLogger("kafka")
 
@@ -52,12 +57,23 @@ class _Sparingly(logging.Filter):
 _log.addFilter(_Sparingly())
 
 
-def _dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+class _Hiding(logging.Handler):
+    """Passes on one client's log, without its secrets."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        super().__init__()
+        self._secrets = secrets
+
+    def emit(self, record: logging.LogRecord) -> None:
+        _log.log(record.levelno, "%s", self._secrets.hidden_in(record.getMessage()))
+
+
+def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """TOML reads an unquoted `sasl.username` as nested tables. A variable has `_` for `.`."""
     flat: dict[str, Any] = {}
     for name, value in table.items():
         key = prefix + (name if "." in name else name.replace("_", "."))
-        flat |= _dotted(value, f"{key}.") if isinstance(value, dict) else {key: value}
+        flat |= dotted(value, f"{key}.") if isinstance(value, dict) else {key: value}
     return flat
 
 
@@ -72,11 +88,25 @@ def _open(
             "No broker is set. Put bootstrap_servers under [kafka] in clickloom.toml, "
             "or set CLICKLOOM_KAFKA__BOOTSTRAP_SERVERS."
         )
-    base = {"bootstrap.servers": settings.bootstrap_servers, "logger": _log}
+    own = dotted(settings.client)
+    secrets, log = Secrets(own), logging.Logger(_log.name)
+    log.addHandler(_Hiding(secrets))
+    base = {"bootstrap.servers": settings.bootstrap_servers, "logger": log}
+    base["error_cb"] = partial(_raise_if_locked_out, secrets)
     try:
-        return kind(base | defaults | _dotted(settings.client) | required)
+        return kind(base | defaults | own | required)
     except KafkaException as error:
-        raise ClickloomError(f"kafka.client was refused: {error.args[0].str()}") from error
+        cause = secrets.hidden_in(error.args[0].str())
+        raise ClickloomError(f"kafka.client was refused: {cause}") from None
+
+
+def _raise_if_locked_out(secrets: Secrets, error: KafkaError) -> None:
+    """librdkafka would retry these for ever. A broker that dies during a login is an outage."""
+    cause = secrets.hidden_in(error.str())
+    if _BAD_CERTIFICATE.search(cause):
+        raise ClickloomError(f"TLS with Kafka failed: {cause}. Check ssl.* in kafka.client.")
+    if error.code() == KafkaError._AUTHENTICATION and not _CUT_OFF.search(cause):
+        raise ClickloomError(f"Kafka refused the login: {cause}. Check sasl.* in kafka.client.")
 
 
 def open_admin(settings: KafkaSettings) -> AdminClient:

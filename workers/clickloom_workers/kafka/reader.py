@@ -1,5 +1,7 @@
 """From a consumer's messages to batches, with the offset and mark of each partition."""
 
+import logging
+import time
 from collections.abc import Iterable
 from typing import Any
 
@@ -14,11 +16,14 @@ from clickloom_workers.events import Batch, Kind, batch_limit, event_schema
 from clickloom_workers.kafka.backlog import MESSAGE, Backlog
 from clickloom_workers.kafka.client import poll, raise_if_final
 from clickloom_workers.kafka.dead_letters import place_of
+from clickloom_workers.kafka.framing import Unframed, Unframer
 from clickloom_workers.kafka.marks import Mark, Partition, release_bound_us
 from clickloom_workers.kafka.topics import RESET
 from clickloom_workers.reading.messages import MessageDecoder
 
 _HELD_MESSAGES = 200_000  # over all partitions; one that holds more than its share is paused
+_RETRY_S = 0.5
+_log = logging.getLogger("kafka")
 
 
 class TopicReader:
@@ -37,6 +42,8 @@ class TopicReader:
         self._fetched: dict[Partition, int] = {}
         self._paused: set[Partition] = set()
         self._overflowing = False
+        self._unframer = Unframer(settings, format)
+        self._stalled: tuple[list[Message], list[Message]] | None = None  # awaiting the registry
 
     def start(self, partition: Partition, offset: int, released_us: int = 0) -> None:
         """Expect a partition from this offset, or from its beginning if that is negative."""
@@ -51,16 +58,33 @@ class TopicReader:
             for known in (self.marks, self.offsets, self._fetched):
                 known.pop(partition, None)
             self._set_paused(partition, False)
+            for polled in self._stalled or ():
+                polled[:] = (m for m in polled if (m.topic(), m.partition()) != partition)
 
     def fetch(self) -> list[pl.DataFrame]:
         """Wait a moment for messages, and hold them. Returns their events, for a look ahead."""
         if self._overflowing:
             return []
         by_topic: dict[str | None, list[Message]] = {topic: [] for topic in self._kinds}
-        messages, notices = poll(self._consumer)
+        messages, notices = self._stalled or poll(self._consumer)
         for message in messages:
             by_topic[message.topic()].append(message)
-        events = [self._hold(topic, by_topic[topic]) for topic in self._kinds if by_topic[topic]]
+        try:
+            unframed = {
+                topic: self._unframer.unframe(list(map(Message.value, by_topic[topic])))
+                for topic in self._kinds
+                if by_topic[topic]
+            }
+        except ConnectionError as error:
+            _log.warning("Waiting for the schema registry: %s", error)
+            self._stalled = messages, notices
+            for topic in self._kinds:
+                for number in set(map(Message.partition, by_topic[topic])):
+                    self.marks[topic, number or 0].behind = True  # so that no window closes
+            time.sleep(_RETRY_S)
+            return []
+        self._stalled = None
+        events = [self._hold(topic, by_topic[topic], each) for topic, each in unframed.items()]
         for notice in notices:
             self._heed(notice)
         return events
@@ -91,13 +115,12 @@ class TopicReader:
             )
             self._paused ^= {partition}
 
-    def _hold(self, topic: str, messages: list[Message]) -> pl.DataFrame:
+    def _hold(self, topic: str, messages: list[Message], unframed: Unframed) -> pl.DataFrame:
         def place(index: int) -> str:
             return place_of(messages[index])
 
-        decoded = self._decoder.decode(
-            list(map(Message.value, messages)), place, self._kinds[topic]
-        )
+        decoded = self._decoder.decode(unframed.texts, place, self._kinds[topic])
+        decoded = unframed.with_originals(decoded, place)
         numbers = np.fromiter(map(Message.partition, messages), np.int64, len(messages))
         held, newest_us = np.zeros(len(messages), MESSAGE), np.zeros(len(messages), np.int64)
         held["offset"] = np.fromiter(map(Message.offset, messages), np.int64, len(messages))

@@ -1,0 +1,119 @@
+"""Messages in the schema registry's framing: a zero byte, a schema's id, and then the payload.
+
+Each becomes JSON, so that every format gets the same field mapping and the same checks.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import NamedTuple
+
+from clickloom_featurestore.settings import Settings
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.reading.decoding import rejects_of
+from clickloom_workers.reading.faults import Fault, Faults
+from clickloom_workers.reading.layouts import layout_of
+from clickloom_workers.reading.limits import MAX_RECORD_BYTES
+from clickloom_workers.reading.messages import DecodedMessages
+
+_HEADER_BYTES = 5
+_NO_REGISTRY = Fault(
+    "no schema registry",
+    "the message starts as Avro or Protobuf from a schema registry does. "
+    "Set kafka.schema_registry.url, and run `clickloom dead-letters --replay`.",
+)
+
+
+class Unframed(NamedTuple):
+    values: list[bytes | None]
+    texts: list[bytes | None]  # empty where there is a fault, so that the decoder rejects it
+    faults: Faults
+
+    def with_originals(
+        self, decoded: DecodedMessages, place: Callable[[int], str]
+    ) -> DecodedMessages:
+        """Rejects get back the bytes that came, so that they can be replayed."""
+        rejected = decoded.rejected_at.tolist()
+        if not any(_is_framed(self.values[at]) for at in rejected):
+            return decoded
+        faults: Faults = {}
+        for at, row in zip(rejected, decoded.rejects.iter_rows(named=True), strict=True):
+            found = Fault(row["cause"], row["detail"].removeprefix(f"{row['place']}: "))
+            unread = self.texts is self.values and _is_framed(self.values[at])
+            faults[at] = _NO_REGISTRY if unread else self.faults.get(at, found)
+        rejects = rejects_of(faults, place, lambda at: (self.values[at] or b"")[:MAX_RECORD_BYTES])
+        return replace(decoded, rejects=rejects)
+
+
+class Unframer:
+    def __init__(self, settings: Settings, format: str | None) -> None:
+        self._layout, self._registry = layout_of(settings, format), None
+        self._readers: dict[bytes, Callable[[bytes], bytes]] = {}  # by header
+        if settings.kafka.schema_registry:
+            with _needing("registry"):
+                from clickloom_workers.kafka.registry import Registry
+            self._registry = Registry(settings.kafka.schema_registry)
+
+    def unframe(self, values: list[bytes | None]) -> Unframed:
+        """Plain JSON passes as it is. Raises ConnectionError while the registry is away."""
+        if self._registry is None:
+            return Unframed(values, values, {})
+        texts, faults, unknown = list(values), {}, dict[bytes, Fault]()
+        for at, value in enumerate(values):
+            if not value or value[0]:
+                continue
+            header = value[:_HEADER_BYTES]
+            if header not in self._readers and header not in unknown:
+                unknown |= self._learn(header)
+            try:
+                texts[at] = self._readers[header](value[_HEADER_BYTES:])
+            except Exception as error:  # the libraries raise many kinds on bad bytes
+                detail = f"the message does not fit schema {_id(header)}: {error!r:.200}."
+                fault = Fault("undecodable message", f"{detail} Check its writer.")
+                texts[at], faults[at] = b"", unknown.get(header, fault)
+        return Unframed(values, texts, faults)
+
+    def _learn(self, header: bytes) -> dict[bytes, Fault]:
+        assert self._registry is not None
+        if len(header) < _HEADER_BYTES or not 0 < _id(header) < 1 << 31:
+            return {header: Fault("undecodable message", "it has no schema id. Check its writer.")}
+        try:
+            schema, imported = self._registry.schema(_id(header))
+        except LookupError:
+            detail = f"the registry has no schema {_id(header)}. Check kafka.schema_registry.url."
+            return {header: Fault("unknown schema", detail)}
+        try:
+            if schema.schema_type == "JSON":
+                self._readers[header] = bytes
+            elif schema.schema_type == "PROTOBUF":
+                with _needing("protobuf"):
+                    from clickloom_workers.kafka.protobuf import ProtobufToJson
+                self._readers[header] = ProtobufToJson(schema, imported, self._layout)
+            else:
+                with _needing("avro"):
+                    from clickloom_workers.kafka.avro import avro_to_json
+                self._readers[header] = avro_to_json(schema, imported)
+        except ClickloomError:
+            raise
+        except Exception as error:
+            detail = f"schema {_id(header)} cannot be read: {error!r:.200}. Check it."
+            return {header: Fault("unreadable schema", detail)}
+        return {}
+
+
+def _is_framed(value: bytes | None) -> bool:
+    return value is not None and value.startswith(b"\0")
+
+
+def _id(header: bytes) -> int:
+    return int.from_bytes(header[1:])
+
+
+@contextmanager
+def _needing(extra: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
+        raise ClickloomError(
+            f"These topics need the {extra} extra ({error}). Run: pip install 'clickloom[{extra}]'"
+        ) from error
