@@ -1,4 +1,4 @@
-"""Our embeddings beside fastText and gensim, and two Hogwild processes beside one.
+"""Our embeddings beside fastText and gensim.
 
     python -m venv .cache/peers && .cache/peers/bin/pip install -r benchmarks/peers.txt
     .venv/bin/python benchmarks/embeddings.py --impressions 2000000
@@ -12,14 +12,11 @@ skips some frequent words; we draw them for each centre word, as the paper does,
 
 import argparse
 import json
-import multiprocessing
 import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
-from statistics import median
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -177,57 +174,6 @@ def compare(method: str, folder: Path) -> list[dict[str, Any]]:
     return rows
 
 
-def train_share(folder: Path, matrix: Path, share: slice, barrier: Any) -> None:
-    from clickloom_featurestore.matrix import MatrixHelper
-    from clickloom_models.embedding.options import EmbeddingOptions
-
-    helper = MatrixHelper(matrix, EmbeddingOptions())
-    batches = list(read_rows(folder / "fasttext.csv").iter_slices(BATCH_ROWS))[share]
-    train(helper, batches[0][:1])  # loads the kernels
-    barrier.wait()
-    for rows in batches:
-        train(helper, rows)
-    barrier.wait()
-
-
-def hogwild(folder: Path, processes: int) -> tuple[float, list[float]]:
-    """Wall seconds to tokenize and train on one mapped matrix, whose vocabulary is already made."""
-    from clickloom_featurestore.matrix import MatrixWriter
-    from clickloom_models.embedding.options import EmbeddingOptions
-    from clickloom_models.text.tokens import AdTexts
-
-    matrix, context = Path(tempfile.mkdtemp(dir=folder)), multiprocessing.get_context("spawn")
-    with closing(MatrixWriter(matrix, EmbeddingOptions())) as writer:
-        texts = AdTexts.of_frame(read_rows(folder / "fasttext.csv"))
-        writer.model.observe(texts.query, texts.title, texts.description)
-        barrier = context.Barrier(processes + 1, timeout=600)
-        shares = [(folder, matrix, slice(n, None, processes), barrier) for n in range(processes)]
-        helpers = [context.Process(target=train_share, args=share) for share in shares]
-        for helper in helpers:
-            helper.start()
-        barrier.wait()
-        started = time.perf_counter()
-        barrier.wait()
-        wall_s = time.perf_counter() - started
-        for helper in helpers:
-            helper.join()
-        return wall_s, held_out_scores(writer.model, folder)
-
-
-def compare_hogwild(folder: Path, impressions: int) -> list[dict[str, Any]]:
-    runs = {count: [hogwild(folder, count) for _ in range(REPEATS)] for count in (1, 2)}
-    walls = {count: median(wall_s for wall_s, _ in each) for count, each in runs.items()}
-    return [
-        {
-            "Hogwild processes": count,
-            "impressions a second": impressions / walls[count],
-            "times one": walls[1] / walls[count],
-            "AUC": auc(runs[count][0][1], folder),
-        }
-        for count in runs
-    ]
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--impressions", type=int, default=2_000_000)
@@ -240,16 +186,12 @@ def main() -> None:
         return
     if not PEER_PYTHON.exists():
         sys.exit(f"{PEER_PYTHON} is missing. The top of this file says how to make it.")
-    if arguments.impressions < 2 * BATCH_ROWS:
-        parser.error(f"two processes need {2 * BATCH_ROWS} impressions or more")
     from timing import print_rows
 
     with tempfile.TemporaryDirectory() as place:
         folder = Path(place)
         write_inputs(folder, arguments.impressions, arguments.seed)
         print_rows([row for method in PEER_OF for row in compare(method, folder)])
-        print()
-        print_rows(compare_hogwild(folder, arguments.impressions))
 
 
 if __name__ == "__main__":

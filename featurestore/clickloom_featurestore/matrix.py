@@ -167,9 +167,6 @@ class MatrixHelper:
         self._folder, self._options = folder, options
         self._opened: tuple[tuple[int, ...], Embedding] | None = None
 
-    def train(self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array) -> None:
-        self.model().learn(texts, clicked, positions, times_us)
-
     def model(self) -> Embedding:
         generation = _generation(self._folder / _GENERATION)
         if self._opened is None or self._opened[0] != generation:

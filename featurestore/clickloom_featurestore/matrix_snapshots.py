@@ -81,4 +81,4 @@ def _thin(folder: Path) -> None:
     while len(snapshots) > KEPT:
         times = np.array([snapshot.trained_until_us for snapshot in snapshots], np.float64)
         gaps = (times[2:] - times[:-2]) / np.sqrt(times[-1] - times[:-2])
-        snapshots.pop(1 + int(gaps.argmin())).path.unlink()
+        snapshots.pop(1 + int(gaps.argmin())).path.unlink(missing_ok=True)

@@ -68,7 +68,7 @@ def write_forever(folder):
 def help_forever(folder):
     helper = MatrixHelper(folder, OPTIONS)
     for number in count():
-        helper.train(*batch(LOG, start_us=number * ROWS + 1))
+        helper.model().learn(*batch(LOG, start_us=number * ROWS + 1))
 
 
 @pytest.mark.parametrize("options", [OPTIONS, EmbeddingOptions(**PAPER)])
@@ -137,7 +137,7 @@ def test_other_processes_train_the_matrix_and_outlive_one_that_is_killed(tmp_pat
 
 def test_helping_needs_a_running_writer(tmp_path):
     with pytest.raises(ClickloomError, match="No writer"):
-        MatrixHelper(tmp_path, OPTIONS).train(*batch(LOG))
+        MatrixHelper(tmp_path, OPTIONS).model()
 
 
 def test_threads_read_whole_values_while_rows_change_hands(tmp_path):

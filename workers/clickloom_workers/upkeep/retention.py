@@ -110,7 +110,7 @@ class Retention:
         self._writer.flush()
         snapshots = list_snapshots(self._project.matrix)
         for saved in [each for each in snapshots if each.trained_until_us < kept_us][:-1]:
-            saved.path.unlink()
+            saved.path.unlink(missing_ok=True)
 
     def _expire_dead_letters(self) -> None:
         """By the wall clock: a record that could not be read has no time of its own."""
