@@ -12,6 +12,7 @@ from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import LiveModel, Registry
 from clickloom_models import metrics
 from clickloom_models.click.model import ClickModel
+from clickloom_models.click.sources import CLOCK
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 from clickloom_workers.training.checkpoint import draw_newest
@@ -88,5 +89,6 @@ def _drift(model: ClickModel, sample: Sample) -> dict[str, float]:
     sample = sample.take(alike[:: len(alike) // _DRIFT_ROWS + 1])
     explanation = model.explain(sample.rows)
     moved = np.average(explanation.contributions, axis=1, weights=sample.weights)
+    moved[np.isin(explanation.names, CLOCK)] = 0  # any short stretch is unusual in these
     most = np.argsort(-np.abs(moved))[:_DRIFT_FEATURES]
     return {explanation.names[at]: round(float(moved[at]), 4) for at in most}
