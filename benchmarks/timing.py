@@ -8,6 +8,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+PEER_PYTHON = Path(__file__).resolve().parents[1] / ".cache/peers/bin/python"  # `make peers`
+
 
 class Cost(NamedTuple):
     wall_s: float
