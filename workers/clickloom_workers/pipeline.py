@@ -17,6 +17,7 @@ from dataclasses import replace
 
 import polars as pl
 
+from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.log.manifest import Manifest, Tallies
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CATALOGUE, CLICKS, DEAD_LETTERS, IMPRESSIONS
@@ -79,6 +80,11 @@ class Pipeline:
     @property
     def manifest(self) -> Manifest:
         return self._writer.manifest
+
+    @property
+    def stores(self) -> dict[str, CellStore]:
+        ledger, catalogue = self._join.stores
+        return {"ledger": ledger, "catalogue": catalogue, "counters": self._store.cells}
 
     def process(self, batch: Batch) -> None:
         """Commit a batch. An empty one only lets time pass."""

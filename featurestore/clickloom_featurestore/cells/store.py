@@ -64,7 +64,7 @@ class CellStore:
         self._fold: Future[None] | None = None
         self._fold_time = time.monotonic()
         self._dirty_keys = self._reservations = 0
-        self.evictions = self.cold_reads = 0
+        self.lookups = self.evictions = self.cold_reads = 0
 
     def __enter__(self) -> Self:
         return self
@@ -96,6 +96,7 @@ class CellStore:
         """
         self.fold_if_due()
         self._reservations += len(keys)
+        self.lookups += len(keys)
         for attempt in range(4):
             rows = self._try_reserve(keys, slots)
             if rows is not None:

@@ -1,21 +1,18 @@
 """The `clickloom` command."""
 
-import errno
-import logging
-import os
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli import (
     check,
     evaluate,
     events,
     features,
     models,
+    report,
     serve,
     start,
     status,
@@ -24,6 +21,8 @@ from clickloom_workers.cli import (
     worker,
 )
 from clickloom_workers.cli.output import note
+from clickloom_workers.cli.service import explained
+from clickloom_workers.monitoring.logs import configure_logs
 
 app = typer.Typer(
     add_completion=False,
@@ -59,6 +58,7 @@ for command in (
     features.neighbors,
     serve.serve,
     status.status,
+    report.report,
     upkeep.backup,
     upkeep.restore,
     upkeep.rebuild,
@@ -69,14 +69,11 @@ app.add_typer(models.app, name="models")
 
 
 def main() -> None:
-    logging.basicConfig(level=logging.WARNING, format="%(asctime)s %(levelname)s %(message)s")
+    configure_logs()
     try:
         app(prog_name="clickloom")
     except Exception as error:
-        if os.strerror(errno.ENOSPC) in str(error):  # RocksDB and Polars raise their own types
-            note(f"Error: the disk is full ({error}). Free some space and run this again.")
-        elif isinstance(error, ClickloomError | OSError):
-            note(f"Error: {error}")
-        else:
+        if (message := explained(error)) is None:
             raise
+        note(f"Error: {message}")
         sys.exit(1)

@@ -8,7 +8,8 @@ import typer
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.output import note
+from clickloom_workers.cli.service import LOOPBACK, MetricsHost, MetricsPort, service
+from clickloom_workers.monitoring.logs import log_event
 from clickloom_workers.serving.options import TOKEN_VARIABLE, ServeOptions
 
 
@@ -26,6 +27,8 @@ def serve(
     workers: Annotated[
         int, typer.Option(min=1, max=256, help="Processes, each using one core.")
     ] = ServeOptions.workers,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
 ) -> None:
     """Score ads over HTTP: POST /score, described by /openapi.json."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
@@ -35,4 +38,8 @@ def serve(
     project = open_project(context)
     from clickloom_workers.serving.server import serve
 
-    serve(project, options, lambda url: note(f"Scoring at {url}/score"))
+    def announce(url: str) -> None:
+        log_event("started", f"Scoring at {url}/score", url=url)
+
+    with service(project, "server", metrics_host, metrics_port) as registry:
+        serve(project, options, announce, registry)

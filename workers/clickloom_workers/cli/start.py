@@ -34,26 +34,29 @@ def demo(
     as_json: Json = False,
 ) -> None:
     """Simulate, ingest, train and look up through Feast, with no server."""
-    with progress("1/5 Making a project and its Feast repo"):
+    with progress("1/6 Making a project and its Feast repo"):
         from clickloom_workers.jobs.demo import claim_folder, ranked_page
         from clickloom_workers.jobs.ingest import ingest
         from clickloom_workers.jobs.init import init_project
+        from clickloom_workers.report.page import write_report
         from clickloom_workers.simulator.market import Market
         from clickloom_workers.simulator.output import write_events
         from clickloom_workers.training.job import train
 
         events = claim_folder(folder := context.obj / folder)
         project = init_project(folder)
-    with progress(f"2/5 Simulating {impressions:,} impressions"):
+    with progress(f"2/6 Simulating {impressions:,} impressions"):
         write_events(Market(impressions), events)
-    with progress("3/5 Ingesting (a first run also compiles the kernels)") as report:
+    with progress("3/6 Ingesting (a first run also compiles the kernels)") as report:
         ingest(project, [events], on_progress=report)
-    with progress("4/5 Training the click model") as report:
+    with progress("4/6 Training the click model") as report:
         model = train(project, on_progress=report)
-    with progress("5/5 Looking up a page of ads through Feast"):
+    with progress("5/6 Looking up a page of ads through Feast"):
         page = ranked_page(project)
+    with progress("6/6 Drawing the report") as report:
+        write_report(project, charts := folder / "report.html", report)
     if as_json:
-        print_json(page._asdict() | {"model": model})
+        print_json(page._asdict() | {"model": model, "report": str(charts)})
         return
     say(f'\nAds for "{page.query}" and user {page.user_id}, the likeliest click first:\n')
     header = (
@@ -69,7 +72,7 @@ def demo(
     say(
         f"\nModel {model.version}, on the newest impressions, which it was not fitted to: AUC "
         f"{shown(model.auc)}, log loss {shown(model.log_loss)}, predicted over observed clicks "
-        f"{shown(model.calibration)}.\n\nTry next:"
+        f"{shown(model.calibration)}.\nIts charts are in {charts}.\n\nTry next:"
     )
     keys = ["--query", page.query, "--ad-id", page.ads[0]["ad_id"], "--user-id", page.user_id]
     for arguments in (

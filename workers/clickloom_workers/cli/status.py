@@ -1,17 +1,70 @@
 """The `status` command."""
 
+import sys
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
-from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.output import Json, print_json, print_table
+from clickloom_workers.cli.context import open_project, stop_on_signals
+from clickloom_workers.cli.output import Json, make_table, print_json, printable
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+_WATCH_S = 2.0
+_STYLES = {"idle": "dim", "ok": "green", "warning": "yellow", "problem": "bold red"}
+_COUNTS = (
+    "impressions",
+    "clicks",
+    "duplicates",
+    "orphan_clicks",
+    "late_clicks",
+    "rejected",
+    "ignored",
+)
 
 
-def status(context: typer.Context, as_json: Json = False) -> None:
-    """Show what has been counted, and which model is live."""
+def status(
+    context: typer.Context,
+    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Show whether all is well, what has been counted, and which model is live."""
+    from rich.console import Console
+    from rich.live import Live
+
     from clickloom_workers.jobs.status import status
 
-    found = status(open_project(context))
-    if as_json:
-        print_json(found)
-    else:
-        print_table((name.replace("_", " "), value) for name, value in found.items())
+    project, console = open_project(context), Console(width=None if sys.stdout.isatty() else 200)
+    stop = stop_on_signals() if watch else None
+    in_place = watch and console.is_terminal and not as_json
+    with Live(console=console, auto_refresh=False) if in_place else nullcontext() as live:
+        while True:
+            found = status(project)
+            if as_json:
+                print_json(found)
+            elif live:
+                live.update(_view(found), refresh=True)
+            else:
+                console.print(_view(found))
+            sys.stdout.flush()
+            if stop is None or stop.wait(_WATCH_S):
+                return
+
+
+def _view(found: dict[str, Any]) -> "RenderableType":
+    from rich.console import Group
+    from rich.table import Table
+    from rich.text import Text
+
+    from clickloom_workers.monitoring.checks import verdict
+
+    level, headline = verdict(found["checks"])
+    checks = Table.grid(padding=(0, 2))
+    for check in found["checks"]:
+        message = Text(printable(check.message), "dim" if check.level == "idle" else "")
+        checks.add_row(Text(check.level, _STYLES[check.level]), check.part, message)
+    header = [name.removesuffix("_clicks") for name in _COUNTS]
+    counts = make_table([[found[name] for name in _COUNTS]], header)
+    return Group(Text(headline, f"bold {_STYLES[level]}"), "", checks, "", counts)

@@ -1,12 +1,16 @@
 """The `train` command."""
 
+import logging
 import sys
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from clickloom_workers.cli.context import open_project, stop_on_signals
 from clickloom_workers.cli.output import Json, print_json, progress, say, shown
+from clickloom_workers.cli.service import LOOPBACK, MetricsHost, MetricsPort, service
+from clickloom_workers.monitoring.logs import log_event
 from clickloom_workers.training.result import TrainResult
 
 
@@ -18,6 +22,8 @@ def train(
     cron: Annotated[
         str | None, typer.Option(help="Train at these times, in UTC.", metavar='"0 3 * * *"')
     ] = None,
+    metrics_port: MetricsPort = None,
+    metrics_host: MetricsHost = LOOPBACK,
     as_json: Json = False,
 ) -> None:
     """Retrain the click model, and publish it if the gate passes.
@@ -26,6 +32,8 @@ def train(
     """
     if every is not None and cron is not None:
         raise typer.BadParameter("give --every or --cron, not both")
+    if every is None and cron is None and metrics_port is not None:
+        raise typer.BadParameter("--metrics-port goes with --every or --cron")
     project = open_project(context)
 
     def show(result: TrainResult) -> None:
@@ -39,12 +47,22 @@ def train(
             result = train(project, report)
         show(result)
         raise typer.Exit(result.exit_code)
+
+    def log_and_show(result: TrainResult) -> None:
+        level = logging.WARNING if result.exit_code else logging.INFO
+        log_event(result.outcome, _described(result), level, **asdict(result))
+        if as_json:
+            show(result)
+
     stop = stop_on_signals()
     from clickloom_workers.training import schedule
 
-    project.manifest()
     times = schedule.every(every or "") if cron is None else schedule.cron(cron)
-    schedule.run_schedule(project, times, stop, at_once=cron is None, on_result=show)
+    with service(project, "trainer", metrics_host, metrics_port):
+        project.manifest()
+        log_event("started", f"Training on the schedule {every or cron}.", every=every, cron=cron)
+        schedule.run_schedule(project, times, stop, at_once=cron is None, on_result=log_and_show)
+    log_event("stopped", "The schedule has stopped.")
 
 
 def _described(result: TrainResult) -> str:

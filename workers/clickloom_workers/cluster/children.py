@@ -10,12 +10,14 @@ from threading import Event, Thread
 from typing import Any, Self
 
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.monitoring.logs import configure_logs
 
 _GRACE_S = 20
 _log = logging.getLogger(__name__)
 
 
 def _main(target: Callable[..., None], arguments: tuple[Any, ...], parent: Connection) -> None:
+    configure_logs()
     stop = Event()
 
     def stop_with_parent() -> None:
@@ -29,6 +31,9 @@ def _main(target: Callable[..., None], arguments: tuple[Any, ...], parent: Conne
         target(stop, *arguments)
     except ClickloomError as error:
         parent.send(str(error))
+        raise SystemExit(1) from error
+    except Exception as error:
+        _log.exception("A child process failed.")
         raise SystemExit(1) from error
 
 

@@ -47,6 +47,7 @@ def _run_replica(project: Project, stop: Event, trainers: int) -> None:
     from clickloom_workers.cluster.replica import ReplicaSource
     from clickloom_workers.cluster.shared_embed import SharedEmbed
     from clickloom_workers.cluster.shared_models import share_models
+    from clickloom_workers.monitoring.pulse import open_pulse
     from clickloom_workers.pipeline import open_pipeline
     from clickloom_workers.upkeep.backup import NoBackupError, restore
 
@@ -60,9 +61,11 @@ def _run_replica(project: Project, stop: Event, trainers: int) -> None:
         embed = partial(SharedEmbed, stop=stop, processes=trainers)
         with (
             closing(ReplicaSource(project.settings, manifest, origin)) as source,
+            open_pulse(project) as pulse,
             open_pipeline(project, embed=embed) as pipeline,
             closing(ahead(source.batches(stop))) as batches,
             in_background(stop, share_models, project, stop),
         ):
             for batch in batches:
                 pipeline.process(batch)
+                pulse.beat(pipeline)

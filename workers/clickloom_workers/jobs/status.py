@@ -6,13 +6,18 @@ from typing import Any
 from msgspec.structs import asdict
 
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Registry
+from clickloom_workers.monitoring.checks import run_checks, verdict
+from clickloom_workers.monitoring.vitals import read_vitals
 
 
 def status(project: Project) -> dict[str, Any]:
-    manifest = project.manifest()
-    newest = datetime.fromtimestamp(manifest.newest_us / 1e6, UTC) if manifest.newest_us else None
-    return asdict(manifest.tallies) | {
-        "newest_event": newest,
-        "model_version": Registry(project.models).live_version(),
+    vitals = read_vitals(project)
+    checks, newest_s = run_checks(vitals), vitals.newest_us / 1e6
+    return asdict(vitals.tallies) | {
+        "newest_event": datetime.fromtimestamp(newest_s, UTC) if newest_s else None,
+        "model_version": vitals.version,
+        "health": verdict(checks)[0],
+        "checks": checks,
+        "worker": vitals.worker,
+        "live_quality": vitals.quality,
     }

@@ -9,6 +9,7 @@ from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
 from clickloom_workers.kafka.source import KafkaSource
+from clickloom_workers.monitoring.pulse import open_pulse
 from clickloom_workers.pipeline import MEMBERSHIP, open_pipeline, require_standalone
 
 _REPORT_SECONDS = 5.0
@@ -30,6 +31,7 @@ def run_worker(
             require_standalone(before)
         with (
             closing(KafkaSource(project.settings, before, format, reset_offsets)) as source,
+            open_pulse(project) as pulse,
             open_pipeline(project) as pipeline,
             closing(ahead(source.batches(stop, until_caught_up))) as batches,
         ):
@@ -38,6 +40,7 @@ def run_worker(
                 if pipeline.manifest.sources.get(MEMBERSHIP):
                     batch = replace(batch, progress=batch.progress | {MEMBERSHIP: None})
                 pipeline.process(batch)
+                pulse.beat(pipeline)
                 if time.monotonic() > reported_s + _REPORT_SECONDS:
                     source.report(pipeline.manifest)
                     reported_s = time.monotonic()

@@ -2,39 +2,57 @@
 
 import socket
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 
 import uvicorn
+from prometheus_client import CollectorRegistry
+from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
 from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.monitoring.logs import configure_logs
+from clickloom_workers.monitoring.requests import collecting_requests, timed
 from clickloom_workers.serving.app import create_app
 from clickloom_workers.serving.options import ServeOptions
 
 _STOP_SECONDS = 5  # for requests that are under way
 
 
-def serve(project: Project, options: ServeOptions, on_listening: Callable[[str], None]) -> None:
+def serve(
+    project: Project,
+    options: ServeOptions,
+    on_listening: Callable[[str], None],
+    metrics: CollectorRegistry | None = None,
+) -> None:
     """Serve until SIGTERM or Ctrl-C. `on_listening` is given the service's URL."""
     project.manifest()
     config = uvicorn.Config(
-        partial(create_app, project, options),
+        partial(_app, project, options, metrics is not None),
         factory=True,
         workers=options.workers,
+        log_config=None,
         log_level="warning",
         access_log=False,
         proxy_headers=False,
         timeout_graceful_shutdown=_STOP_SECONDS,
     )
-    with _listen(options) as listener, suppress(KeyboardInterrupt):
+    counting = nullcontext() if metrics is None else collecting_requests(metrics, options.workers)
+    with _listen(options) as listener, counting, suppress(KeyboardInterrupt):
         host, port = listener.getsockname()[:2]
         on_listening(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}")
         if options.workers > 1:
             Multiprocess(config, [listener]).run()
         else:
             uvicorn.Server(config).run([listener])
+
+
+def _app(project: Project, options: ServeOptions, is_timed: bool) -> ASGIApp:
+    if options.workers > 1:  # this is a new process
+        configure_logs()
+    app = create_app(project, options)
+    return timed(app) if is_timed else app
 
 
 def _listen(options: ServeOptions) -> socket.socket:

@@ -1,0 +1,1 @@
+"""Seeing into a running project: its vital signs, metrics and logs."""

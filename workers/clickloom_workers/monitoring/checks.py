@@ -1,0 +1,170 @@
+"""Whether each part of a project is well, in a sentence. The limits are those of the alerts."""
+
+from collections.abc import Sequence
+from datetime import UTC, datetime
+from typing import Literal
+
+import msgspec
+from humanfriendly import format_size, format_timespan
+from msgspec.structs import astuple
+
+from clickloom_featurestore.log.manifest import Tallies
+from clickloom_workers.monitoring.vitals import Vitals
+
+Level = Literal["idle", "ok", "warning", "problem"]
+_Finding = tuple[Level, str]
+_STALE_S, _UNTRAINED_S = 600, 2 * 86_400
+_LEAST_JOINED, _MOST_REJECTED, _MOST_MISCALIBRATED = 0.9, 0.01, 0.25
+_LEAST_CLICKS = 50  # for a join rate to mean anything
+_LEAST_FREE_BYTES = 1 << 30
+
+
+class Check(msgspec.Struct, frozen=True):
+    part: str
+    level: Level
+    message: str
+
+
+def run_checks(vitals: Vitals) -> list[Check]:
+    parts = {
+        "worker": _worker,
+        "events": _events,
+        "clicks": _clicks,
+        "model": _model,
+        "training": _training,
+        "quality": _quality,
+        "disk": _disk,
+    }
+    return [Check(part, *check(vitals)) for part, check in parts.items()]
+
+
+def verdict(checks: Sequence[Check]) -> _Finding:
+    """The worst level, and a headline."""
+    for level, headline in (("problem", "Needs attention"), ("warning", "Worth a look")):
+        if found := [check for check in checks if check.level == level]:
+            return found[0].level, f"{headline}: {', '.join(check.part for check in found)}"
+    return "ok", "All is well"
+
+
+def moment(time_us: float) -> str:
+    return f"{datetime.fromtimestamp(time_us / 1e6, UTC):%Y-%m-%d %H:%M} UTC"
+
+
+def _ago(vitals: Vitals, time_s: float) -> str:
+    return f"{format_timespan(max(round(vitals.now_s - time_s), 0), max_units=1)} ago"
+
+
+def _is_running(vitals: Vitals) -> bool:
+    return vitals.worker is not None and vitals.worker.state == "running"
+
+
+def _judged(vitals: Vitals) -> tuple[Tallies, str]:
+    """A long good past must not hide a bad present, so a running worker is judged on its latest."""
+    if vitals.worker and _is_running(vitals):
+        span = format_timespan(round(vitals.worker.recent_s), max_units=1)
+        return vitals.worker.recent, f" in the last {span}"
+    return vitals.tallies, ""
+
+
+def _worker(vitals: Vitals) -> _Finding:
+    if (beat := vitals.worker) is None:
+        return "idle", "None has run here."
+    last = _ago(vitals, beat.time_s)
+    match beat.state:
+        case "starting":
+            return "warning", f"Began starting {last}, and is not consuming yet."
+        case "stopped":
+            return "warning", f"Stopped {last}. Start `clickloom worker`."
+        case "died":
+            return "problem", f"Died; last heard {last}. Read its log, and start it again."
+        case "stalled":
+            return "problem", f"Alive, but its last batch was {last}. Read its log."
+    if not beat.brokers_answer:
+        return "problem", "Running, but the brokers do not answer."
+    if not beat.lag:
+        return "ok", "Running."
+    lag, rate = sum(beat.lag.values()), beat.recent.impressions / max(beat.recent_s, 1)
+    message = f"Running, {lag:,} messages behind, at {rate:,.0f} impressions a second."
+    is_behind = lag and vitals.now_s > vitals.newest_us / 1e6 + _STALE_S
+    return "warning" if is_behind else "ok", message
+
+
+def _events(vitals: Vitals) -> _Finding:
+    tallies, when = _judged(vitals)
+    if tallies.rejected > _MOST_REJECTED * max(records := sum(astuple(tallies)), 0):
+        share = f"{tallies.rejected / max(records, 1):.1%} of records were rejected{when}"
+        return "warning", f"{share}. `clickloom dead-letters` shows why."
+    if not vitals.newest_us:
+        return "idle", "None yet. Run `clickloom ingest FILE` or `clickloom worker`."
+    if not _is_running(vitals):
+        return "ok", f"The newest is from {moment(vitals.newest_us)}."
+    is_stale = vitals.now_s > vitals.newest_us / 1e6 + _STALE_S
+    return (
+        "warning" if is_stale else "ok",
+        f"The newest is from {_ago(vitals, vitals.newest_us / 1e6)}.",
+    )
+
+
+def _clicks(vitals: Vitals) -> _Finding:
+    if outage := vitals.labels.outage:
+        return "problem", (
+            f"The stream has died or collapsed: {outage.clicks:,} clicks on "
+            f"{outage.impressions:,} impressions since {moment(outage.start_us)}. "
+            "Nothing is learned or published until it is back."
+        )
+    tallies, when = _judged(vitals)
+    if not (came := tallies.clicks + max(tallies.orphan_clicks, 0) + tallies.late_clicks):
+        return "idle", f"None{when or ' yet'}."
+    message = f"{tallies.clicks / came:.1%} joined their impression{when}."
+    if came >= _LEAST_CLICKS and tallies.clicks < _LEAST_JOINED * came:
+        is_late = tallies.late_clicks > tallies.orphan_clicks
+        remedy = "Raise join.window." if is_late else "Check that their ids match."
+        return "warning", f"Only {message} {remedy}"
+    return "ok", message
+
+
+def _model(vitals: Vitals) -> _Finding:
+    if vitals.registry_fault:
+        return "problem", vitals.registry_fault
+    if (card := vitals.card) is None:
+        return (
+            "warning" if vitals.tallies.impressions else "idle",
+            "None yet. Run `clickloom train`.",
+        )
+    state = "live and pinned" if vitals.pinned else "live"
+    published = _ago(vitals, card.created.timestamp())
+    return "ok", f"Version {card.version} is {state}, published {published}."
+
+
+def _training(vitals: Vitals) -> _Finding:
+    if not vitals.runs:
+        return "idle", "No run here yet."
+    run = vitals.runs[-1]
+    last = _ago(vitals, run.finished.timestamp())
+    if run.result is None:
+        return "problem", f"Failed {last}: {run.error}"
+    is_overdue = _is_running(vitals) and vitals.now_s > run.finished.timestamp() + _UNTRAINED_S
+    is_well = run.result.outcome != "unfit" and not is_overdue
+    return "ok" if is_well else "warning", f"Ran {last}. {run.result.reason}"
+
+
+def _quality(vitals: Vitals) -> _Finding:
+    if (score := vitals.quality) is None:
+        return "idle", "Not scored on new labels yet."
+    auc, entropy, calibration = score.auc, score.normalized_entropy, score.calibration
+    if auc is None or entropy is None or calibration is None:
+        return "warning", f"Undefined on the last {score.impressions:,} impressions."
+    message = (
+        f"AUC {auc:.3f}, normalized entropy {entropy:.3f} and calibration {calibration:.2f} "
+        f"on {score.impressions:,} new impressions."
+    )
+    if entropy >= 1 or abs(calibration - 1) > _MOST_MISCALIBRATED:
+        return "problem", f"{message} Retrain, or `clickloom models rollback`."
+    return "ok", message
+
+
+def _disk(vitals: Vitals) -> _Finding:
+    free = format_size(vitals.free_bytes, binary=True)
+    if vitals.free_bytes < _LEAST_FREE_BYTES:
+        return "warning", f"Only {free} free. Make room, or shorten retention.log."
+    return "ok", f"{free} free."

@@ -1,0 +1,65 @@
+"""What a worker last said about itself. Reading this loads no numerical library."""
+
+from contextlib import suppress
+from typing import Literal
+
+import msgspec
+
+from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.locks import is_locked
+from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.project import Project
+
+FORMAT = 1
+LOCK = "worker.lock"  # not the writer's: testing that one could make a starting writer give up
+_FILE = "worker.json"
+_STALLED_S = 300
+
+WorkerState = Literal["starting", "running", "stalled", "stopped", "died"]
+
+
+class TableUse(msgspec.Struct, frozen=True):
+    """Since the worker started."""
+
+    lookups: int
+    disk_reads: int
+    evictions: int
+
+
+class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    time_s: float
+    state: WorkerState
+    lag: dict[str, int] = {}  # messages not yet committed, by input topic
+    brokers_answer: bool = True
+    tables: dict[str, TableUse] = {}
+    recent: Tallies = msgspec.field(default_factory=Tallies)  # what the last `recent_s` added
+    recent_s: float = 0.0
+
+
+def last_heartbeat(project: Project) -> Heartbeat | None:
+    """As written. None if no worker has run here."""
+    with suppress(FileNotFoundError, msgspec.DecodeError):
+        beat = msgspec.json.decode((project.state / _FILE).read_bytes(), type=Heartbeat)
+        if beat.format == FORMAT:
+            return beat
+    return None
+
+
+def read_heartbeat(project: Project, now_s: float) -> Heartbeat | None:
+    """With the state that the worker is in now, which it may not have lived to write."""
+    lock = project.state / LOCK
+    is_alive = lock.exists() and is_locked(lock)
+    beat = last_heartbeat(project)
+    if beat is None or beat.state == "stopped":
+        return beat
+    if not is_alive:
+        return msgspec.structs.replace(beat, state="died")
+    if beat.state == "running" and now_s > beat.time_s + _STALLED_S:
+        return msgspec.structs.replace(beat, state="stalled")
+    return beat
+
+
+def write_heartbeat(project: Project, beat: Heartbeat) -> None:
+    with replacing(project.state / _FILE) as draft:
+        draft.write_bytes(msgspec.json.encode(beat))

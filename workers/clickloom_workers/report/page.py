@@ -1,0 +1,80 @@
+"""Putting the page together. It holds no script, and asks the network for nothing."""
+
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+from jinja2 import Environment, PackageLoader, StrictUndefined
+
+from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.log.reader import open_log
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry import Card, Registry
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.cli.output import printable
+from clickloom_workers.monitoring.checks import moment, run_checks, verdict
+from clickloom_workers.monitoring.vitals import read_vitals
+from clickloom_workers.report import charts
+from clickloom_workers.report.quality import score_unseen
+from clickloom_workers.report.traffic import read_latest, read_timeline
+from clickloom_workers.training.health import read_health
+from clickloom_workers.training.live import live_model
+from clickloom_workers.training.sample import Progress
+
+_VERSIONS = 12
+
+
+def write_report(
+    project: Project, path: Path, on_progress: Progress = lambda done, total: None
+) -> None:
+    """A writer may carry on beside it. It waits for a training run that is under way."""
+    if path.is_dir() or not path.parent.is_dir():
+        raise ClickloomError(f"{path} cannot be written. Name a file in a folder that exists.")
+    vitals, live = read_vitals(project), live_model(project)
+    with open_log(project.log) as log:
+        timeline, latest = read_timeline(log), read_latest(log, vitals.labels)
+    checks, delays_s = run_checks(vitals), latest.delays_s
+    page = _environment().get_template("page.html")
+    text = page.render(
+        name=project.folder.name,
+        window=project.settings.join.window,
+        vitals=vitals,
+        checks=checks,
+        verdict=verdict(checks),
+        timeline=timeline,
+        latest=latest,
+        quantiles_s=np.quantile(delays_s, (0.5, 0.99)).tolist() if len(delays_s) else None,
+        live=live,
+        unseen=score_unseen(project, live, on_progress) if live and timeline else None,
+        cards=_cards(Registry(project.models)),
+        scores=read_health(project).quality,
+        charts=charts,
+    )
+    with replacing(path) as draft:
+        draft.write_text(text, "utf-8")
+
+
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader("clickloom_workers.report"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"moment": moment, "printable": printable, "number": _number}
+    return environment
+
+
+def _number(value: float | None, pattern: str = ",") -> str:
+    return "-" if value is None else format(value, pattern)
+
+
+def _cards(registry: Registry) -> list[Card]:
+    """The newest first. The checks tell of damage that matters."""
+    cards = []
+    with suppress(ClickloomError):
+        for version in registry.versions()[::-1][:_VERSIONS]:
+            with suppress(ClickloomError):
+                cards.append(registry.card(version))
+    return cards
