@@ -19,7 +19,7 @@ import pathlib
 import faust
 from clickloom_workers.faust_app import mount
 
-app = faust.App({name!r}, broker="kafka://{servers}", web_enabled=False, topic_partitions=1)
+app = faust.App({name!r}, broker="kafka://{servers}", web_bind="127.0.0.1", topic_partitions=1)
 
 @app.agent(app.topic({topic!r}, value_serializer="raw"))
 async def own_agent(stream):
@@ -39,7 +39,7 @@ def start_app(broker):
         values = {"name": uuid.uuid4().hex, "servers": broker.bootstrap_servers, "topic": own_topic}
         (project.folder / "app.py").write_text(APP.format(**values))
         with (project.folder / "app.log").open("w") as log:
-            command = [sys.executable, "app.py", "worker", "-l", "info"]
+            command = [sys.executable, "app.py", "worker", "-l", "info", "--without-web"]
             processes.append(subprocess.Popen(command, cwd=project.folder, stdout=log, stderr=log))
         return processes[-1]
 
@@ -57,7 +57,8 @@ def test_killed_app_resumes_counts_once_and_retrains(
     lines = [(topic, json.dumps(event)) for event in market_events]
     produce_lines(broker, [(own_topic, "x"), *lines[:4000]])
     app = start_app(project, own_topic)
-    wait_until(lambda: project.manifest().tallies.impressions and app.poll() is None)
+    wait_until(lambda: project.manifest().tallies.impressions or app.poll() is not None)
+    assert app.poll() is None, (project.folder / "app.log").read_text()
     produce_lines(broker, lines[4000:8000])
     app.kill()
     app.wait()

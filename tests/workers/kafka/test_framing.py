@@ -176,3 +176,16 @@ def test_worker_waits_out_a_registry_outage(broker, registry, make_project):
             stop.set()
     assert (added.impressions, added.rejected, added.duplicates) == (50, 1, 0)
     assert read_topic(broker, letters) == [broken]
+
+
+def test_cluster_reads_protobuf_once_the_registry_is_back(broker, registry, make_project, start):
+    topic, write, registry.status = broker.create_topic(2), protobuf_writer(registry), 503
+    produce_lines(broker, [(topic, write(shown(n))) for n in range(1, 51)])
+    own = {"kafka.schema_registry.url": registry.url, "cluster.name": topic}
+    own["input.fields.ad_id"] = "item.sku"
+    project = make_project(kafka_settings(broker, topic, topic) | own)
+    start(project.folder, "worker", "--cluster", "--role", "join", "--role", "store")
+    wait_until(lambda: len(registry.logins) > 1)
+    registry.status = 200
+    wait_until(lambda: project.manifest().tallies.impressions == 50)
+    assert project.manifest().tallies.rejected == 0
