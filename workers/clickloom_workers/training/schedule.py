@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from threading import Event
 from typing import TypeVar
 
-from croniter import CroniterError, croniter
+from croniter import croniter
 from humanfriendly import InvalidTimespan
 
 from clickloom_featurestore.project import Project
@@ -43,7 +43,7 @@ def cron(expression: str) -> Schedule:
 
     try:
         following(time.time())
-    except CroniterError as error:
+    except ValueError as error:
         raise ClickloomError(
             f"--cron is {expression!r}, which names no time ({error}). "
             'Give minute, hour, day, month and weekday, such as "0 3 * * *".'
