@@ -27,8 +27,9 @@ _CACHE = Path(__file__).parent.parent / ".cache"
 _COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies"
 _IMAGE = "apache/kafka:4.4.0"
 _HEAP = "-Xmx512m"
+_QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 _CLUSTER_ID = "Y2xpY2tsb29tLWJyb2tlcg"
-_TIMEOUT_SECONDS = 90
+_TIMEOUT_SECONDS = 180
 _PROPERTIES = {
     "process.roles": "broker,controller",
     "node.id": 1,
@@ -74,7 +75,7 @@ class Broker:
 
     def _answers(self) -> bool:
         try:
-            return bool(self._admin().list_topics(timeout=0.3).brokers)
+            return bool(self._admin().list_topics(timeout=1).brokers)
         except KafkaException:
             return False
 
@@ -83,7 +84,7 @@ class LocalBroker(Broker):
     """A child process, which can be killed and started again on the same data and ports."""
 
     def __init__(self, folder: Path, port: int, properties: Properties) -> None:
-        self._java = ["java", _HEAP, "-XX:+UseSerialGC", "-cp", f"{_jars()}/*"]
+        self._java = ["java", _HEAP, *_QUICK_START, "-cp", f"{_jars()}/*"]
         port, controller_port = _free_ports(port, 0)
         super().__init__(f"{_HOST}:{port}")
         self._log = folder / "broker.log"

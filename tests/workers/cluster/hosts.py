@@ -12,6 +12,8 @@ from tests.conftest import COMMAND, new_project
 
 # So that a failover takes seconds.
 BROKER = {
+    "broker.heartbeat.interval.ms": 500,
+    "broker.session.timeout.ms": 3000,
     "group.min.session.timeout.ms": 1000,
     "transaction.abort.timed.out.transaction.cleanup.interval.ms": 500,
 }
