@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
-from itertools import chain
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -10,6 +10,7 @@ import polars as pl
 from clickloom_featurestore.catalogue.reader import CatalogueReader
 from clickloom_featurestore.cells.reader import CellReader
 from clickloom_featurestore.cells.sharing import shared_folder
+from clickloom_featurestore.families import AD_PART
 from clickloom_featurestore.features import Features, feature_views
 from clickloom_featurestore.keys import hash_fields
 from clickloom_featurestore.live_counters import read_counters
@@ -26,6 +27,7 @@ from clickloom_models.text.tokens import AdTexts, TextColumn
 
 Columns = Mapping[str, Sequence[str]]
 _REMEMBERED_CHARACTERS = 256
+_AD_TEXTS = slice(AD_PART.start, AD_PART.start + 3)  # title, description and url
 
 
 class OnlineReader:
@@ -55,12 +57,7 @@ class OnlineReader:
         values = np.empty((len(only.names), rows))
         now_us = read_counters(self._counters, layout, hashes, values)
         if only.similarity or only.lexical:
-            names = TEXT_FIELDS if only.lexical else TEXT_FIELDS[:3]
-            given = chain.from_iterable(self._texts(name, columns, hashes) for name in names)
-            words = TextColumn.of(Strings.of(given))  # all at once: each call has a fixed cost
-            query, title, description, url = (
-                words.take(slice(part * rows, (part + 1) * rows)) for part in range(4)
-            )
+            query, title, description, url = self._words(columns, hashes)
             texts = AdTexts(query, title, description)
             if only.similarity:
                 values[only.similarity] = self.matrix.similarities(texts)
@@ -80,23 +77,38 @@ class OnlineReader:
         hashes = np.zeros((len(fields), rows), np.uint64)
         for name, texts in columns.items():
             place = fields.index("age_band" if name == "age" else name)
-            if rows and texts.count(texts[0]) == rows and len(texts[0]) <= _REMEMBERED_CHARACTERS:
-                hashes[place] = _hash_one(name, texts[0])  # as for the query and user of a page
+            if _is_one_text(texts):
+                hashes[place] = _hash_one(name, texts[0])
             else:
                 hashes[place] = _hash_many(name, texts)
         return hashes
 
-    def _texts(self, name: str, columns: Columns, hashes: Array) -> Sequence[str]:
-        given = columns.get(name)
-        if given is not None and (name == "query" or all(map(str.strip, given))):
-            return given
-        values = hashes[self.layout.fields.index(name)].tolist()
-        if given is None:
-            return self._catalogue.texts.get(values)
-        given = list(map(str.strip, given))
-        wanted = [0 if text else value for text, value in zip(given, values, strict=True)]
-        stored = self._catalogue.texts.get(wanted)
-        return [text or known for text, known in zip(given, stored, strict=True)]
+    def _words(self, columns: Columns, hashes: Array) -> list[TextColumn]:
+        """The `TEXT_FIELDS`. The ad's three are tokenized at once: each call has a fixed cost."""
+        rows, stored = hashes.shape[1], hashes[_AD_TEXTS].ravel()
+        if columns.keys().isdisjoint(TEXT_FIELDS[1:]):
+            ad_texts = self._catalogue.texts(stored)
+        else:
+            given = [t.strip() for name in TEXT_FIELDS[1:] for t in columns.get(name, [""] * rows)]
+            offsets, data = self._catalogue.texts(stored * np.array([not t for t in given], bool))
+            known = (data[a:b].tobytes().decode() for a, b in pairwise(offsets.tolist()))
+            ad_texts = Strings.of(own or other for own, other in zip(given, known, strict=True))
+        words, queries = TextColumn.of(ad_texts), columns.get("query", [""] * rows)
+        if _is_one_text(queries):
+            query = _words_of_one(queries[0]).take(np.zeros(rows, np.intp))
+        else:
+            query = TextColumn.of(Strings.of(queries))
+        return [query, *(words.take(slice(part * rows, (part + 1) * rows)) for part in range(3))]
+
+
+def _is_one_text(texts: Sequence[str]) -> bool:
+    """As the query and the user of a page are. What comes of such a text is remembered."""
+    return 0 < len(texts) == texts.count(texts[0]) and len(texts[0]) <= _REMEMBERED_CHARACTERS
+
+
+@lru_cache(maxsize=4096)
+def _words_of_one(text: str) -> TextColumn:
+    return TextColumn.of(Strings.of([text]))
 
 
 def as_text(value: object) -> str:

@@ -17,12 +17,12 @@ from clickloom_models.jit import Array, kernel, prefetch, step
 _CELLS = 1 << 19  # with the entries, 28 MiB
 _KEYS_AT_ONCE = 8192
 # An entry of another generation is free, so emptying the cache touches no memory.
-_ENTRY = np.dtype([("key", "<u8"), ("generation", "<i8"), ("start", "<i4"), ("count", "<i4")])
+ENTRY = np.dtype([("key", "<u8"), ("generation", "<i8"), ("start", "<i4"), ("count", "<i4")])
 _PENDING = -1
 
 
 @step
-def _find(entries: Array, generation: int, key: np.uint64) -> int:
+def find_entry(entries: Array, generation: int, key: np.uint64) -> int:
     at = word_of(entries, key)
     while entries[at].generation == generation and entries[at].key != key:
         at = at + 1 if at + 1 < len(entries) else 0
@@ -39,7 +39,7 @@ def _recall(
         prefetch(entries, word_of(entries, keys[min(index + LOOKAHEAD, len(keys) - 1)]))
         if counts[index] >= 0:
             continue
-        entry = entries[_find(entries, generation, keys[index])]
+        entry = entries[find_entry(entries, generation, keys[index])]
         if entry.generation != generation:
             entry.key, entry.generation, entry.count = keys[index], generation, _PENDING
             unknown[found] = keys[index]
@@ -51,9 +51,10 @@ def _recall(
 
 
 @kernel
-def _place(entries: Array, generation: int, used: int, keys: Array, sizes: Array) -> None:
+def place_entries(entries: Array, generation: int, used: int, keys: Array, sizes: Array) -> None:
     for index in range(len(keys)):
-        entry = entries[_find(entries, generation, keys[index])]
+        entry = entries[find_entry(entries, generation, keys[index])]
+        entry.key, entry.generation = keys[index], generation
         entry.start, entry.count = used, sizes[index]
         used += sizes[index]
 
@@ -63,7 +64,7 @@ class ReadCache:
 
     def __init__(self, database: Secondary, cells: int = _CELLS) -> None:
         self._database, self._lock = database, threading.Lock()
-        self._entries, self._kept = np.zeros(cells, _ENTRY), np.empty(cells, CELL)
+        self._entries, self._kept = np.zeros(cells, ENTRY), np.empty(cells, CELL)
         self._generation = self._keys = self._used = 0
         self._changes: int | None = None
 
@@ -89,7 +90,7 @@ class ReadCache:
         if len(unknown := _recall(*state, keys, out, counts)):
             cells, sizes = decode_cells(unknown, self._database.get(encode_keys(unknown), changes))
             self._kept[self._used : self._used + len(cells)] = cells
-            _place(self._entries, self._generation, self._used, unknown, sizes)
+            place_entries(self._entries, self._generation, self._used, unknown, sizes)
             self._keys, self._used = self._keys + len(unknown), self._used + len(cells)
             _recall(*state, keys, out, counts)
         self._changes = changes

@@ -28,8 +28,7 @@ class Computed(NamedTuple):
         """Each output's values as Python's."""
         values = self.values.take(self.passes.rows, axis=0)
         objects = np.empty(values.shape, object)  # all None
-        known = values == values
-        objects[known] = values[known]
+        np.copyto(objects, values, where=values == values)
         lists = objects.tolist()
         for at in self.passes.whole_numbers:
             lists[at] = [value and int(value) for value in lists[at]]
