@@ -17,6 +17,7 @@ from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
 
 _SAMPLE_ROWS = 20_000
+_GROUPS = ("segment_", "user_peers_", "user_query_segment_")
 # Counters speak for these fields. Every other field is context.
 _IDS = frozenset(
     {"impression_id", "request_id", "query", "user_id", "ad_id", "title", "description", "url"}
@@ -84,8 +85,13 @@ def _fit_measures(
 
 def _bin_count(name: str, options: ModelOptions) -> int:
     # A group's exposure only ever grows, so its bins would be periods of the training data.
-    grows = name.startswith(("segment_", "user_peers_")) and not name.endswith("_coec")
+    grows = name.startswith(_GROUPS) and not name.endswith("_coec")
     if grows or is_excluded(name, options):
+        return 0
+    # COEC, expected clicks and exposure say as much as raw counts, and drift less in a young log.
+    is_raw = name.endswith(("_impressions", "_clicks")) and not name.endswith("_expected_clicks")
+    is_wanted = name.startswith("user_") or any(name in pair for pair in options.conjunctions)
+    if is_raw and not is_wanted and not options.raw_counts:
         return 0
     if name in CLOCK:
         return MAX_BINS if options.context else 0

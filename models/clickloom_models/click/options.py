@@ -41,6 +41,9 @@ class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     similarity_bins: Annotated[
         int, Meta(description="Bins for an embedding similarity", ge=2, le=MAX_BINS)
     ] = 50
+    raw_counts: Annotated[
+        bool, Meta(description="Weigh every family's impressions and clicks, not only users'")
+    ] = False
     context: Annotated[
         bool, Meta(description="Use hour, weekday, geo, device and the user's attributes")
     ] = True
@@ -119,6 +122,7 @@ PAPER: dict[str, Any] = {
     "user_min_impressions": 100,
     "exclude": ("ad_recent_*",),
     "affinity_factors": 0,
+    "raw_counts": True,
     "trend": False,
     "trees": 0,
     "bins": 16,

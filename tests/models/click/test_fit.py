@@ -123,3 +123,15 @@ def test_starting_from_the_trend_beats_fitting_each_bin_alone():
         for options in ({**PAPER, "trend": True}, PAPER)
     )
     assert log_loss_difference(later_clicked, smooth, rough).high < 0
+
+
+def test_raw_counts_enter_only_for_users_or_when_asked_for():
+    def raw(**options):
+        model = fit_click_model(
+            ROWS.take(slice(500)), CLICKED[:500], ModelOptions(**options), top_only=False
+        )
+        return {"ad_clicks", "user_clicks", "query_impressions"} & set(model.encoder.names)
+
+    assert raw() == {"user_clicks"}
+    assert raw(conjunctions=(("ad_clicks", "hour"),)) == {"user_clicks", "ad_clicks"}
+    assert len(raw(raw_counts=True)) == 3
