@@ -118,5 +118,7 @@ def test_only_the_group_that_carries_the_signal_shows_a_gain(project):
 def test_an_empty_or_short_log_is_refused_with_the_remedy(make_project, tmp_path):
     with pytest.raises(ClickloomError, match="no labelled impressions"):
         evaluate(make_project())
+    with pytest.raises(ClickloomError, match="cannot be split by time"):
+        evaluate(ingested(tmp_path / "one", 1), search=True)
     with pytest.raises(ClickloomError, match=r"third quarter.*Ingest more"):
         evaluate(ingested(tmp_path / "short", 40))

@@ -49,7 +49,7 @@ def _show(result: "Evaluation") -> None:
         print_table(((g.group, *_gains(g.gain)) for g in result.groups), ("Group", *_GAINS))
     if trials := result.negative_weight_search:
         say(f"\nThe joint methods used embedding.negative_weight = {result.negative_weight}:\n")
-        print_table(((t.negative_weight, _known(t.auc)) for t in trials), ("Weight", "AUC"))
+        print_table(((t.negative_weight, t.auc) for t in trials), ("Weight", "AUC"))
 
 
 def _cells(score: "Score") -> tuple[object, ...]:

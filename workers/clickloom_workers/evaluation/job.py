@@ -1,7 +1,6 @@
 """Table 2 of Lee and Hu (2015), on a project's own log."""
 
 from dataclasses import dataclass
-from math import isfinite
 
 import numpy as np
 from msgspec.structs import replace
@@ -15,8 +14,8 @@ from clickloom_models.metrics import Quality
 from clickloom_workers.evaluation.comparison import Gain, gain, quality
 from clickloom_workers.evaluation.embeddings import (
     WeightTrial,
-    search_negative_weight,
     train_methods,
+    try_negative_weights,
 )
 from clickloom_workers.evaluation.groups import GroupGain, group_gains
 from clickloom_workers.evaluation.split import Split
@@ -68,9 +67,9 @@ def evaluate(
     options = settings.embedding
     with open_history(project) as history:
         split = Split.of(history, labels)
-        trials = search_negative_weight(split, options) if search else []
-        if scored := [trial for trial in trials if isfinite(trial.auc)]:
-            best = max(scored, key=lambda trial: trial.auc)
+        trials = try_negative_weights(split, options) if search else []
+        if trials:
+            best = max(trials, key=lambda trial: trial.auc)
             options = replace(options, negative_weight=best.negative_weight)
         on_progress(1, 10)
         holdout, similarities = split.draw(train_methods(split, options))

@@ -48,7 +48,13 @@ class Split:
                 "There are no labelled impressions to evaluate on. Ingest impressions and their "
                 "clicks, or wait for the worker to close their join.window."
             )
-        return cls(history, labels, *(int(times_us[len(times_us) * n // 4]) for n in (2, 3)))
+        train_us, test_us = (int(times_us[len(times_us) * n // 4]) for n in (2, 3))
+        if not times_us[0] < train_us < test_us:
+            raise ClickloomError(
+                "The log cannot be split by time: too many impressions share a timestamp. "
+                "Ingest more events, spread over time."
+            )
+        return cls(history, labels, train_us, test_us)
 
     def first_half(self) -> Iterator[pl.DataFrame]:
         """Its texts and `clicked`, in time order, a batch at a time."""
