@@ -173,3 +173,17 @@ def test_row_older_than_the_matrix_gets_no_similarity(make_project, market_file,
     }
     feed(project, [last | older, last | newer])
     assert logged_impressions(project)["cosine_title"].tail(2).is_null().to_list() == [True, False]
+
+
+@pytest.mark.parametrize("order", [slice(None), slice(None, None, -1)])
+def test_entry_stamped_later_fills_nothing_whichever_comes_first(make_project, order):
+    project = make_project()
+    feed(project, *[[shown(impression_id="1")], [ad(86_400, advertiser_id="v")]][order])
+    assert logged_impressions(project)["advertiser_id"].to_list() == [None]
+
+
+def test_older_file_that_repeats_the_catalogue_adds_one_change(make_project):
+    project = make_project()
+    for day in (86_400, 0):
+        feed(project, [shown(day + n, impression_id=f"{day + n}", title="t") for n in range(50)])
+    assert project.manifest().table("catalogue").stop == 2

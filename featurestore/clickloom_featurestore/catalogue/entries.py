@@ -4,9 +4,10 @@ import numpy as np
 
 from clickloom_featurestore.cells.table import cell_dtype, toggle_lock
 from clickloom_models.hashing import combine_each
-from clickloom_models.jit import Array, kernel
+from clickloom_models.jit import Array, kernel, step
 
-# The slot is the field. No other value has been seen after `since_s`.
+# The slot is the field. The value is known to hold from `since_s` on. That is when it was first
+# seen, unless `spare` is set: then another value has been seen too.
 ENTRY = cell_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
 AD_SALT, USER_SALT = np.uint64(0xAD), np.uint64(0x05E2)
 NEW, FILLED, FILLED_FROM_LATER = 1, 2, 3
@@ -14,6 +15,11 @@ NEW, FILLED, FILLED_FROM_LATER = 1, 2, 3
 
 def owner_keys(salt: np.uint64, owners: Array) -> Array:
     return combine_each(np.full(len(owners), salt), owners)
+
+
+@step
+def _whole_seconds(time_us: int) -> int:
+    return (time_us + 999_999) // 1_000_000
 
 
 @kernel
@@ -37,8 +43,12 @@ def observe(
             if value != entry.value or not current:
                 outcomes[field, event] = NEW
             toggle_lock(versions, at)
-            if entry.value != 0 and value != entry.value and current:
-                entry.since_s = (max(time_us, entry.time_us) + 999_999) // 1_000_000
+            if entry.value != 0 and value != entry.value:
+                entry.spare = 1
+                if current:
+                    entry.since_s = _whole_seconds(max(time_us, entry.time_us))
+            elif entry.value == 0 or not (current or entry.spare):
+                entry.since_s = _whole_seconds(time_us)
             if time_us >= entry.time_us:
                 entry.time_us, entry.value = time_us, value
             toggle_lock(versions, at)

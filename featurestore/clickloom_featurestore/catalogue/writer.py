@@ -66,7 +66,7 @@ class CatalogueWriter:
                 if len(earlier := np.flatnonzero(outcomes[index] == FILLED_FROM_LATER)):
                     asked = events.select("time_us", "ad_id", field=pl.lit(name))[earlier]
                     known = pl.concat([log.scan(CATALOGUE).drop("seq"), changes.lazy()])
-                    then = values_as_of(known, asked).fill_null(column.gather(earlier))
+                    then = values_as_of(known, asked)
                     column, values[earlier] = column.scatter(earlier, then), hash_column(then)
                 events = events.with_columns(column)
         rows = np.concatenate([ad_rows.ravel(), user_rows.ravel()])

@@ -8,7 +8,7 @@ from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import REDO_SCHEMA
 from clickloom_models.jit import Array
 
-_VALUES = ("first", "second", "tag")
+_VALUES = ("first", "second", "tag", "spare")
 
 
 def after_images(store: CellStore, rows: Array) -> pl.DataFrame:

@@ -1,7 +1,7 @@
 """The writer's cells: a table in memory that works as a buffer pool for RocksDB."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
@@ -35,8 +35,8 @@ class CellStore:
     cells. So whenever those are called, the cells must reflect the log up to `position` exactly.
 
     `shared` is where to put the table for other processes. `most_cells`, if the caller knows that
-    it will need no more, spares it a table of the full size. A `scratch` store folds only when it
-    runs out of room.
+    it will need no more, spares it a table of the full size, unless there is the log to replay up
+    to `log_end`. A `scratch` store folds only when it runs out of room.
     """
 
     def __init__(
@@ -46,12 +46,16 @@ class CellStore:
         *,
         shared: Path | None = None,
         most_cells: int | None = None,
+        log_end: Mapping[str, int] | None = None,
         scratch: bool = False,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        needed = memory_bytes if most_cells is None else 4 * most_cells * CELL.itemsize
-        size = max(min(memory_bytes, needed), MIN_TABLE_BYTES)
         self.disk = Disk(folder, Disk.filter_bytes(memory_bytes))
+        behind = any(
+            self.disk.position.get(table, 0) < end for table, end in (log_end or {}).items()
+        )
+        needed = memory_bytes if most_cells is None or behind else 4 * most_cells * CELL.itemsize
+        size = max(min(memory_bytes, needed), MIN_TABLE_BYTES)
         try:
             self._shared = SharedMemory(folder, shared, size) if shared else None
         except ClickloomError:

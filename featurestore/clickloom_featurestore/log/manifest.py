@@ -81,6 +81,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def table(self, name: str) -> Table:
         return self.tables.get(name, Table())
 
+    def ends(self, *names: str) -> dict[str, int]:
+        return {name: self.table(name).stop for name in names}
+
 
 class _Format(msgspec.Struct):
     format: int

@@ -15,7 +15,14 @@ LEDGER_REDO = "ledger_redo"
 CATALOGUE_REDO = "catalogue_redo"
 
 REDO_SCHEMA = pl.Schema(
-    {"key": pl.UInt64, "slot": pl.UInt8, "first": pl.UInt64, "second": pl.UInt64, "tag": pl.UInt32}
+    {
+        "key": pl.UInt64,
+        "slot": pl.UInt8,
+        "first": pl.UInt64,
+        "second": pl.UInt64,
+        "tag": pl.UInt32,
+        "spare": pl.UInt16,
+    }
 )
 CLICK_SCHEMA = pl.Schema({"time_us": pl.Int64, "id": pl.UInt64, "click_us": pl.Int64})
 CATALOGUE_SCHEMA = pl.Schema(

@@ -14,7 +14,7 @@ from confluent_kafka.admin import OffsetSpec
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.kafka.client import open_admin, open_consumer
+from clickloom_workers.kafka.client import close_soon, open_admin, open_consumer
 from clickloom_workers.kafka.marks import Mark, Partition
 
 HEARTBEAT_S = 1.0
@@ -22,6 +22,7 @@ FRESH_S = 2.5
 
 
 class Note(msgspec.Struct, array_like=True):
+    token: str  # the cluster's
     topic_id: str
     mark: Mark
     serial: float  # differs at each commit, so that others can tell that the member is alive
@@ -34,9 +35,10 @@ class Note(msgspec.Struct, array_like=True):
 class Peers:
     """Asks through a consumer: librdkafka's admin call for this can crash when a broker dies."""
 
-    def __init__(self, settings: Settings, group: str) -> None:
+    def __init__(self, settings: Settings, group: str, token: str) -> None:
         unstable = {"isolation.level": "read_uncommitted"}  # so as not to wait for a transaction
         self._consumer = open_consumer(settings.kafka, group, unstable)
+        self._token = token
         self._notes: dict[Partition, Note] = {}
         self._changed_s: dict[Partition, float] = {}
 
@@ -50,12 +52,12 @@ class Peers:
         return {partition: self._mark(partition) for partition in partitions}
 
     def close(self) -> None:
-        self._consumer.close()
+        close_soon(self._consumer)
 
     def _take(self, committed: list[TopicPartition]) -> None:
         for each in committed:
             partition = each.topic, each.partition
-            if note := Note.of(each):
+            if (note := Note.of(each)) and note.token == self._token:
                 if self._notes.get(partition, note) != note:
                     self._changed_s[partition] = time.monotonic()
                 self._notes[partition] = note

@@ -5,7 +5,7 @@ from typing import Any
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, TopicPartition
 
 from clickloom_featurestore.settings import Settings
-from clickloom_workers.kafka.client import open_consumer, raise_if_final
+from clickloom_workers.kafka.client import close_soon, open_consumer, raise_if_final
 from clickloom_workers.kafka.marks import Partition
 
 
@@ -37,7 +37,7 @@ class Membership:
         return changed
 
     def close(self) -> None:
-        self._consumer.close()
+        close_soon(self._consumer)
 
     def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
         consumer.assign([TopicPartition(p.topic, p.partition, OFFSET_END) for p in partitions])

@@ -5,6 +5,7 @@ The first replica to start writes it. Kafka orders rivals: only the first messag
 
 import logging
 from contextlib import closing
+from secrets import token_hex
 from threading import Event
 from typing import Any
 
@@ -16,6 +17,7 @@ from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import open_consumer, open_producer, raise_if_final
+from clickloom_workers.kafka.dead_letters import Letter, deliver
 from clickloom_workers.kafka.source import SOURCE
 
 PROTOCOL = 1  # of everything on the internal topics
@@ -24,6 +26,7 @@ _log = logging.getLogger(__name__)
 
 class Origin(msgspec.Struct):
     protocol: int
+    token: str  # tells this cluster from an earlier one of the same name
     settings: dict[str, Any]
     tallies: Tallies
     position: dict[str, Any]  # in the input topics, if an embedded worker read them before
@@ -33,6 +36,9 @@ def _shared_settings(settings: Settings) -> dict[str, Any]:
     return settings.shape() | {
         "join.window": settings.join.window.us,
         "join.skew": settings.join.skew.us,
+        "kafka.impressions_topic": settings.kafka.impressions_topic,
+        "kafka.clicks_topic": settings.kafka.clicks_topic,
+        "retention.log": settings.retention.log.us,
     }
 
 
@@ -52,11 +58,11 @@ def find_origin(settings: Settings, stop: Event, founder: Manifest | None = None
                 _log.warning("Waiting for the first worker with the store role to start.")
             else:
                 position = founder.sources.get(SOURCE, {})
-                origin = Origin(PROTOCOL, _shared_settings(settings), founder.tallies, position)
-                producer = open_producer(settings.kafka)
-                producer.produce(names.origin, msgspec.json.encode(origin))
-                while producer.flush(0.2) and not stop.is_set():
-                    pass
+                origin = Origin(
+                    PROTOCOL, token_hex(4), _shared_settings(settings), founder.tallies, position
+                )
+                offer: Letter = names.origin, msgspec.json.encode(origin), None, {}
+                deliver(open_producer(settings.kafka), [offer], stop)
     return None
 
 
@@ -68,7 +74,7 @@ def _checked(origin: Origin, settings: Settings) -> Origin:
     if changed := [key for key, value in origin.settings.items() if ours.get(key) != value]:
         raise ClickloomError(
             f"Cluster {name} runs with other values of {', '.join(changed)}. Use the same "
-            "clickloom.toml on every host. To change these, stop all workers and set a new "
+            "clickloom.toml on every host. For another project, or to change these, set a new "
             "cluster.name."
         )
     return origin

@@ -18,7 +18,7 @@ from clickloom_featurestore.settings import Settings
 from clickloom_workers.cluster.envelope import pack
 from clickloom_workers.cluster.group import FRESH_S, HEARTBEAT_S, Note, Peers
 from clickloom_workers.cluster.membership import Membership
-from clickloom_workers.cluster.origin import find_origin
+from clickloom_workers.cluster.origin import Origin, find_origin
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.cluster.transactions import Outgoing, Transactions
 from clickloom_workers.events import Batch, Kind
@@ -33,17 +33,17 @@ _log = logging.getLogger(__name__)
 
 
 class Relay:
-    def __init__(self, settings: Settings, start: Position, format: str | None) -> None:
-        """`start` is for partitions in which the group has no offset yet."""
+    def __init__(self, settings: Settings, origin: Origin, format: str | None) -> None:
+        self._token, start = origin.token, Position.of(origin.position)
         kafka, self._names = settings.kafka, Names.of(settings)
         self._kafka, self._start, self._group = kafka, start, self._names.join_group
-        self._peers = Peers(settings, self._group)
+        self._peers = Peers(settings, self._group, self._token)
         self._topics = TopicWatch(open_admin(kafka), kafka.topics, {})
         self._membership = Membership(settings, self._group, kafka.topics)
         self._consumer = open_consumer(kafka, self._group)
         self._reader = TopicReader(self._consumer, settings, format)
         self._transactions = Transactions(settings, self._group)
-        self._watermark = Watermark(settings.join.lateness.us, 0, time.monotonic())
+        self._watermark = Watermark(settings.join.lateness.us, 0, time.time())
         self._in_step = False  # whether the reader stands at the group's offsets
         self._sent_s = 0.0
 
@@ -71,9 +71,7 @@ class Relay:
         marks = [*self._reader.marks.values(), *others.values()]
         due = fetched or time.monotonic() > self._sent_s + HEARTBEAT_S
         if due or not batch.is_empty:
-            self._send(
-                replace(batch, watermark_us=self._watermark.time_us(marks, time.monotonic()))
-            )
+            self._send(replace(batch, watermark_us=self._watermark.time_us(marks, time.time())))
 
     def close(self) -> None:
         self._membership.close()
@@ -98,6 +96,8 @@ class Relay:
             return False
         for each in committed:
             partition, note = (each.topic, each.partition), Note.of(each)
+            if note and note.token != self._token:  # left by an earlier cluster of this name
+                note, each.offset = None, OFFSET_BEGINNING
             if note:
                 self._topics.require_id(each.topic, note.topic_id)
             elif each.offset < 0 and partition in self._start.offsets:
@@ -111,7 +111,13 @@ class Relay:
     def _send(self, batch: Batch) -> None:
         ids, marks, offsets = self._topics.ids, self._reader.marks, self._reader.offsets
         notes = [
-            (*at, offset, msgspec.json.encode(Note(ids[at[0]], marks[at], self._sent_s)).decode())
+            (
+                *at,
+                offset,
+                msgspec.json.encode(
+                    Note(self._token, ids[at[0]], marks[at], self._sent_s)
+                ).decode(),
+            )
             for at, offset in offsets.items()
         ]
         packed = pack(batch, Position(ids, offsets).stored())
@@ -124,6 +130,6 @@ class Relay:
 
 def run_relay(stop: Event, settings: Settings, format: str | None) -> None:
     if origin := find_origin(settings, stop):
-        with closing(Relay(settings, Position.of(origin.position), format)) as relay:
+        with closing(Relay(settings, origin, format)) as relay:
             while not stop.is_set():
                 relay.step(stop)

@@ -64,7 +64,10 @@ class ReplicaSource:
             messages, notices = poll(self._consumer, at_once=8)
             yield from self._grouped(messages)
             for notice in notices:
-                self._heed(notice.error())
+                self._heed(notice)
+        if self._topic.found_all:
+            self._committed_s = -_IDLE_COMMIT_S
+            yield self._joined([])
 
     def close(self) -> None:
         self._consumer.close()
@@ -98,11 +101,14 @@ class ReplicaSource:
             sum(part.previews for part in parts),
         )
 
-    def _heed(self, error: Any) -> None:
+    def _heed(self, notice: Any) -> None:
+        error = notice.error()
         if error.code() == KafkaError._AUTO_OFFSET_RESET:
             raise ClickloomError(
                 f"Topic {self._names.events} no longer holds offset {self._offset}: this replica "
                 f"is new, or was away for longer than cluster.retention. {_RESTORE}"
             )
-        if error.code() != KafkaError._PARTITION_EOF:
+        if error.code() == KafkaError._PARTITION_EOF:
+            self._offset = max(self._offset, notice.offset())  # past a transaction's closing marker
+        else:
             raise_if_final(error)

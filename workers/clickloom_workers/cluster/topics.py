@@ -45,6 +45,8 @@ def ensure_topics(settings: Settings, stop: Event) -> None:
         names.matrix: compacted,
         names.models: compacted,
     }
+    if settings.kafka.dead_letter_topic:  # a transaction that wrote to none would never commit
+        wanted[settings.kafka.dead_letter_topic] = {}
     while wanted and not stop.is_set():
         topic, config = next(iter(wanted.items()))
         try:
@@ -69,6 +71,8 @@ def _ensure(admin: AdminClient, topic: str, config: dict[str, str], replication:
     if topic not in known.topics:
         new = NewTopic(topic, 1, replication or min(3, len(known.brokers)), config=config)
         admin.create_topics([new], request_timeout=_TIMEOUT_S)[topic].result()
+        return
+    if not config:
         return
     resource = ConfigResource(ResourceType.TOPIC, topic)
     entries = admin.describe_configs([resource], request_timeout=_TIMEOUT_S)[resource].result()

@@ -50,7 +50,9 @@ def export(project: Project, path: Path, *, predict: bool = False) -> int:
             raise ClickloomError("There are no impressions yet. Run `clickloom ingest FILE` first.")
         texts = list(text_fields(project.settings.attributes))
         options = {"use_dictionary": texts, "write_statistics": ["timestamp"], "compression": "lz4"}
+        rows = 0
         with pq.ParquetWriter(draft, first.schema, **options) as writer:
             for table in chain([first], tables):
                 writer.write_table(table)
-        return history.log.manifest.tallies.impressions
+                rows += len(table)
+        return rows

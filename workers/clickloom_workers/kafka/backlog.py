@@ -15,7 +15,8 @@ from clickloom_workers.events import Batch
 from clickloom_workers.reading.messages import DecodedMessages
 
 # `turn_us` never falls within a lane (a partition), so what is released is a prefix of each.
-MESSAGE = np.dtype([("lane", "i8"), ("offset", "i8"), ("turn_us", "i8"), ("newest_us", "i8")])
+# `size` is its number of events, and at least 1.
+MESSAGE = np.dtype([(name, "i8") for name in ("lane", "offset", "size", "turn_us", "newest_us")])
 
 
 class Released(NamedTuple):
@@ -47,7 +48,7 @@ class Backlog:
         due = np.flatnonzero(self.messages["turn_us"] <= bound_us)
         if len(self._events) > most_events:
             due = due[np.argsort(self.messages["turn_us"][due], kind="stable")]
-            sizes = np.bincount(self._owners[0], minlength=len(self.messages))[due]
+            sizes = self.messages["size"][due]
             due = due[: max(np.count_nonzero(sizes.cumsum() <= most_events), 1)]
         chosen = np.zeros(len(self.messages), bool)
         chosen[due] = True

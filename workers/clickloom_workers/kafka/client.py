@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from functools import partial
 from itertools import filterfalse
+from threading import Thread
 from typing import Any, ClassVar, TypeVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
@@ -122,6 +123,13 @@ def open_consumer(
 def open_producer(settings: KafkaSettings, required: dict[str, Any] | None = None) -> Producer:
     required = {"enable.idempotence": True} | (required or {})
     return _open(Producer, settings, {"linger.ms": 10}, required)
+
+
+def close_soon(consumer: Consumer) -> None:
+    """With the brokers away, closing would wait most of a minute for answers that matter little."""
+    closing = Thread(target=consumer.close, daemon=True)
+    closing.start()
+    closing.join(2)
 
 
 def poll(consumer: Consumer, at_once: int = 2048) -> tuple[list[Message], list[Message]]:

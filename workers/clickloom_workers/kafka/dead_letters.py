@@ -1,7 +1,10 @@
 """Rejected records on Kafka: copied to a topic of their own, and sent back to be read again."""
 
 import re
+import time
 from collections.abc import Iterable, Iterator
+from itertools import islice
+from threading import Event
 from typing import Any
 
 import polars as pl
@@ -11,7 +14,7 @@ from clickloom_featurestore.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
 
 _FIRST_PLACE = "clickloom-place"  # a replayed record keeps it, and so any identity made from it
-_PLACE = re.compile(r"topic (\S+) partition \d+ offset \d+")
+_PLACE = re.compile(r"topic (\S+) partition \d+ offset \d+ time -?\d+")
 _VALUE_BYTES = 900_000
 _FLUSH_S = 60
 
@@ -22,7 +25,9 @@ def place_of(message: Message) -> str:
     first = dict(message.headers() or ()).get(_FIRST_PLACE)
     if isinstance(first, bytes):
         return first.decode(errors="replace")
-    return f"topic {message.topic()} partition {message.partition()} offset {message.offset()}"
+    # The time tells it from the message at this offset before the topic was recreated.
+    where = f"topic {message.topic()} partition {message.partition()} offset {message.offset()}"
+    return f"{where} time {message.timestamp()[1]}"
 
 
 def dead_letter_messages(settings: KafkaSettings, rejects: pl.DataFrame) -> Iterator[Letter]:
@@ -39,17 +44,21 @@ def replay_messages(rejects: pl.DataFrame) -> Iterator[Letter]:
             yield found[1], record, None, {_FIRST_PLACE: place}
 
 
-def deliver(producer: Producer, letters: Iterable[Letter]) -> int:
-    """Send them, wait until Kafka has them all, and count them."""
-    failures: list[KafkaError | None] = []
-    sent = 0
-    for sent, (topic, value, key, headers) in enumerate(letters, 1):
-        producer.produce(
-            topic, value, key, headers=headers, on_delivery=lambda e, _: failures.append(e)
-        )
-        if sent % 10_000 == 0:
-            producer.flush(_FLUSH_S)
-    if producer.flush(_FLUSH_S) or any(failures):
-        cause = next((failure.str() for failure in failures if failure), "no answer")
-        raise ClickloomError(f"Kafka did not take a message for topic {topic}: {cause}.")
+def deliver(producer: Producer, letters: Iterable[Letter], stop: Event | None = None) -> int:
+    """Send and count them. Waits for Kafka until `stop` is set, or for a minute without one."""
+    outcomes: list[KafkaError | None] = []
+    sent, unsent = 0, iter(letters)
+    while some := list(islice(unsent, 10_000)):
+        for topic, value, key, headers in some:
+            producer.produce(
+                topic, value, key, headers=headers, on_delivery=lambda e, _: outcomes.append(e)
+            )
+        sent, deadline_s = sent + len(some), time.monotonic() + _FLUSH_S
+        while producer.flush(0.2) and not (
+            stop.is_set() if stop else time.monotonic() > deadline_s
+        ):
+            pass
+        if len(outcomes) < sent or any(outcomes):
+            cause = next((failure.str() for failure in outcomes if failure), "no answer")
+            raise ClickloomError(f"Kafka did not take a message for topic {topic}: {cause}.")
     return sent

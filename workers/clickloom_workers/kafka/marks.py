@@ -13,7 +13,7 @@ class Mark(msgspec.Struct, array_like=True):
     read_us: int = 0  # the newest event fetched
     released_us: int = 0  # the newest event passed on
     behind: bool = True  # the broker has more
-    held: int = 0  # records fetched and not passed on
+    held: int = 0  # events fetched and not passed on
 
 
 def release_bound_us(marks: Iterable[Mark]) -> int:
@@ -26,6 +26,7 @@ class Watermark:
 
     A partition with nothing to fetch does not hold it back; one that is behind does. When none has
     anything to fetch, it advances with the clock. It is not kept, so that is only provisional.
+    It never passes `now_s`, the Unix time.
     """
 
     def __init__(self, lateness_us: int, newest_us: int, now_s: float) -> None:
@@ -37,4 +38,4 @@ class Watermark:
             self._newest_us, self._newest_at_s = newest_us, now_s
         idle_us = self._newest_us + round((now_s - self._newest_at_s) * 1e6)
         unfinished = (mark.released_us for mark in marks if mark.behind or mark.held)
-        return min(unfinished, default=idle_us) - self._lateness_us
+        return min(*unfinished, idle_us, round(now_s * 1e6)) - self._lateness_us

@@ -21,7 +21,7 @@ from clickloom_workers.kafka.marks import Mark, Partition, release_bound_us
 from clickloom_workers.kafka.topics import RESET
 from clickloom_workers.reading.messages import MessageDecoder
 
-_HELD_MESSAGES = 200_000  # over all partitions; one that holds more than its share is paused
+_HELD_EVENTS = 200_000  # over all partitions; one that holds more than its share is paused
 _RETRY_S = 0.5
 _log = logging.getLogger("kafka")
 
@@ -100,11 +100,14 @@ class TopicReader:
         self._overflowing = bool((held["turn_us"] <= bound_us).any())
         for partition, mark in self.marks.items():
             released = messages["newest_us"][messages["lane"] == self._lanes[partition]]
-            waiting = held["offset"][held["lane"] == self._lanes[partition]]
-            mark.released_us, mark.held = int(released.max(initial=mark.released_us)), len(waiting)
+            waiting = held[held["lane"] == self._lanes[partition]]
+            mark.released_us = int(released.max(initial=mark.released_us))
+            mark.held = int(waiting["size"].sum())
             if partition in self._fetched:
-                self.offsets[partition] = int(waiting.min(initial=self._fetched[partition]))
-            share = _HELD_MESSAGES // len(self.marks) // (2 if partition in self._paused else 1)
+                self.offsets[partition] = int(
+                    waiting["offset"].min(initial=self._fetched[partition])
+                )
+            share = _HELD_EVENTS // len(self.marks) // (2 if partition in self._paused else 1)
             self._set_paused(partition, mark.held > share)
         return batch
 
@@ -127,6 +130,9 @@ class TopicReader:
         # A labelled row's click is stamped later than the row, and must not delay it.
         events = decoded.events
         newest_us[events["record"].to_numpy()[::-1]] = events["time_us"].to_numpy()[::-1]
+        # A clock that runs fast must not close windows, or keep its partition waiting.
+        np.minimum(newest_us, time.time_ns() // 1000, out=newest_us)
+        held["size"] = np.bincount(events["record"].to_numpy(), minlength=len(held)).clip(1)
         for number in np.flatnonzero(np.bincount(numbers)).tolist():
             own, mark = np.flatnonzero(numbers == number), self.marks[topic, number]
             rising_us = np.maximum(np.maximum.accumulate(newest_us[own]), mark.read_us)

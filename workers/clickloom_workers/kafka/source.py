@@ -12,7 +12,7 @@ from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 from clickloom_featurestore.log.manifest import Manifest
 from clickloom_featurestore.settings import Settings
 from clickloom_workers.events import Batch
-from clickloom_workers.kafka.client import open_admin, open_consumer, open_producer
+from clickloom_workers.kafka.client import close_soon, open_admin, open_consumer, open_producer
 from clickloom_workers.kafka.dead_letters import dead_letter_messages, deliver
 from clickloom_workers.kafka.marks import Partition, Watermark
 from clickloom_workers.kafka.reader import TopicReader
@@ -57,13 +57,15 @@ class KafkaSource:
         self, settings: Settings, manifest: Manifest, format: str | None, reset_offsets: bool
     ) -> None:
         self._kafka = kafka = settings.kafka
-        self._letters = open_producer(kafka) if kafka.dead_letter_topic else None
+        self._letters = (
+            open_producer(kafka, {"message.timeout.ms": 0}) if kafka.dead_letter_topic else None
+        )
         self._stored = manifest.sources.get(SOURCE, {})
         self._start = Position.of({} if reset_offsets else self._stored)
         self._topics = TopicWatch(open_admin(kafka), kafka.topics, self._start.topic_ids)
         self._consumer = open_consumer(kafka, kafka.group_id)
         self._reader = TopicReader(self._consumer, settings, format)
-        self._watermark = Watermark(settings.join.lateness.us, manifest.newest_us, time.monotonic())
+        self._watermark = Watermark(settings.join.lateness.us, manifest.newest_us, time.time())
 
     def batches(self, stop: Event, until_caught_up: bool) -> Iterator[Batch]:
         """A batch every fraction of a second, empty if nothing came."""
@@ -75,11 +77,9 @@ class KafkaSource:
             if stored != self._stored:
                 batch, self._stored = replace(batch, progress={SOURCE: stored}), stored
             if self._letters is not None:  # before the commit, so after a crash they may repeat
-                deliver(self._letters, dead_letter_messages(self._kafka, batch.rejects))
+                deliver(self._letters, dead_letter_messages(self._kafka, batch.rejects), stop)
             if self._topics.found_all:
-                batch = replace(
-                    batch, watermark_us=self._watermark.time_us(marks, time.monotonic())
-                )
+                batch = replace(batch, watermark_us=self._watermark.time_us(marks, time.time()))
             yield batch
             finished = self._topics.found_all and not any(m.behind or m.held for m in marks)
             if until_caught_up and finished:
@@ -93,7 +93,7 @@ class KafkaSource:
             self._consumer.commit(offsets=listed, asynchronous=True)
 
     def close(self) -> None:
-        self._consumer.close()
+        close_soon(self._consumer)
 
     def _take_up_partitions(self) -> None:
         self._topics.refresh()

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -41,17 +42,17 @@ class Join:
         settings, self._writer = project.settings, writer
         self._fields = hashed_fields(settings.attributes)
         self._columns = ("time_us", "id", "position", *text_fields(settings.attributes))
-        memory, shared = (
-            settings.join.table_bytes,
-            shared_folder(settings.counters.shared_folder),
-        )
+        memory, shared = settings.join.table_bytes, shared_folder(settings.counters.shared_folder)
         cells_each = len(self._fields)  # no event needs more, in either store
         most_cells = None if most_events is None else most_events * cells_each
         self._stores: dict[str, CellStore] = {}
         resources.callback(self._trim_redo)  # runs once the stores below have folded and closed
-        ledger = resources.enter_context(CellStore(project.ledger, memory, most_cells=most_cells))
+        open_store, ends = partial(CellStore, most_cells=most_cells), writer.manifest.ends
+        ledger = resources.enter_context(
+            open_store(project.ledger, memory, log_end=ends(LEDGER_REDO))
+        )
         catalogue = resources.enter_context(
-            CellStore(project.catalogue, memory, shared=shared, most_cells=most_cells)
+            open_store(project.catalogue, memory, shared=shared, log_end=ends(CATALOGUE_REDO))
         )
         self._ledger = Ledger(ledger, settings.join)
         self._catalogue = resources.enter_context(

@@ -46,6 +46,7 @@ class Store:
                 settings.counters.memory.bytes,
                 shared=shared_folder(settings.counters.shared_folder),
                 most_cells=most_cells,
+                log_end=project.manifest().ends(IMPRESSIONS, CLICKS),
             )
         )
         self._counters = Counters(self._layout, self.cells)
