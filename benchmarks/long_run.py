@@ -10,6 +10,8 @@ fade within it. Memory is what the writer has resident at the end of a period.
 import argparse
 import os
 import time
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -20,6 +22,8 @@ from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.project import Project
 from clickloom_workers.pipeline import open_pipeline
 from clickloom_workers.reading.files import FileSource
+from clickloom_workers.simulator.market import Market
+from clickloom_workers.simulator.output import write_events
 from clickloom_workers.simulator.traffic import START
 
 PERIODS = 10
@@ -30,6 +34,10 @@ counters.half_life = "{half_life}d"
 counters.memory = "32MiB"
 join.memory = "24MiB"
 """
+
+
+def simulate(impressions: int, days: int, path: Path) -> None:
+    write_events(Market(impressions, seed=1, days=days), path)
 
 
 def mebibytes(*folders: Path) -> float:
@@ -74,7 +82,7 @@ def run(project: Project, events: Path, period_days: float) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=1_000_000)
+    parser.add_argument("--impressions", type=int, default=500_000)
     parser.add_argument("--days", type=int, default=300)
     parser.add_argument("--keep-all", action="store_true", help="turn retention off, to compare")
     options = parser.parse_args()
@@ -85,8 +93,9 @@ def main() -> None:
         settings = SETTINGS.format(retention=retention, period=period, half_life=period / 10)
         (folder / "clickloom.toml").write_text(settings)
         events = folder / "events.jsonl"
-        size = ("--impressions", options.impressions, "--days", options.days)
-        clickloom(folder, "simulate", *size, "-o", events)
+        # In another process, so that its memory is not taken for the writer's.
+        with ProcessPoolExecutor(1, get_context("spawn")) as apart:
+            apart.submit(simulate, options.impressions, options.days, events).result()
         print_rows(run(Project.open(folder), events, period))
 
 

@@ -12,7 +12,7 @@ from tests.conftest import new_project, wait_until, write_lines
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches
 
-TIGHT = {"counters.memory": "1MiB", "join.memory": "3MiB"}  # many commits, folds and evictions
+TIGHT = {"counters.memory": "1MiB", "join.memory": "1MiB"}  # many commits, folds and evictions
 
 
 @pytest.fixture(scope="module")
@@ -24,20 +24,20 @@ def source(tmp_path_factory, market_events):
 
 
 def test_backups_of_a_running_writer_each_carry_on_exactly(
-    make_project, market_file, market_events, start, tmp_path
+    make_project, month_file, month, start, tmp_path
 ):
-    project, targets = make_project(TIGHT), []
-    writer = start(project.folder, "ingest", market_file)
-    for impressions in (3000, 8000):
+    project, targets, saved = make_project(TIGHT), [], []
+    writer = start(project.folder, "ingest", month_file)
+    for impressions in (500, 1500):
         wait_until(lambda: read_manifest(project.log).tallies.impressions > impressions)  # noqa: B023
         targets.append((tmp_path / str(impressions)).as_uri())
-        assert backup(project, targets[-1]).impressions < 12_000
-    assert writer.wait() == 0
-    reference = Reference(market_events, project.settings)
+        saved.append(backup(project, targets[-1]).impressions)
+    assert writer.wait() == 0 and 500 < saved[0] < 4000
+    reference = Reference(month, project.settings)
     for target in targets:
         restored = make_project()
         restore(restored, target)
-        ingest(restored, [market_file])
+        ingest(restored, [month_file])
         assert restored.manifest().tallies == project.manifest().tallies
         assert_log_matches(restored, reference)
         assert_counters_match(restored, reference, 60)

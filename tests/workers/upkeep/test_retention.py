@@ -9,6 +9,7 @@ import pytest
 from clickloom_featurestore.cells.disk import Disk
 from clickloom_featurestore.families import AD_PART
 from clickloom_featurestore.history import open_history
+from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
@@ -18,6 +19,8 @@ from clickloom_featurestore.selection import Selection
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.dead_letters import write_dead_letters
 from clickloom_workers.jobs.ingest import ingest
+from clickloom_workers.training.checkpoint import draw_window
+from clickloom_workers.training.sample import draw_sample, plan_sample
 from clickloom_workers.upkeep.backup import backup, restore
 from tests.conftest import read_events, wait_until, write_lines
 from tests.reference import Reference, time_us
@@ -117,3 +120,14 @@ def test_dead_letters_go_after_their_time_and_by_default_stay(make_project, tmp_
         with open_log(project.log) as log:
             kept.append(log.scan(DEAD_LETTERS).collect()["seq"].to_list())
     assert kept == [[1], [0, 1]]
+
+
+def test_trainers_checkpoint_gives_the_same_rows_as_the_base_moves(make_project, month, tmp_path):
+    project = make_project(RETAINED | {"train.checkpoint_rows": 100})
+    for stop in (3000, 3050, None):
+        ingest(project, [write_lines(tmp_path / "events.jsonl", month[:stop])])
+        with open_history(project) as history:
+            plan = plan_sample(history, read_labels(project), 0)
+            cached, plain = draw_window(history, plan, lambda *_: None), draw_sample(history, plan)
+        assert len(plain) > 500 and plain.rows.times_us[0] >= project.manifest().start_us > 0
+        np.testing.assert_allclose(cached.rows.values, plain.rows.values, rtol=1e-6)

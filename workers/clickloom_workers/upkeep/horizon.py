@@ -1,7 +1,7 @@
 """How far back the log reaches, and which events come too late for it.
 
 Time is cut into steps, and only steps with traffic count towards retention. So neither a pause nor
-a wrong clock can age the log. The horizon depends on the sequence of events alone, not on batches,
+stray timestamps age the log. The horizon depends on the sequence of events alone, not on batches,
 so replicas that read one topic agree on every event.
 """
 

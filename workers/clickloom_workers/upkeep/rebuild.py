@@ -84,7 +84,7 @@ def rebuild(
             if "attributes" in changed:
                 _change_columns(writer, settings)
             if embedding:
-                _relearn(project, copy, writer, on_progress)
+                _relearn(copy, writer, on_progress)
             if old.base and _recounted(old, settings):
                 writer.amend(base=None)
                 writer.amend(base=fold_base(History(copy, writer.log), old.base.time_us))
@@ -150,14 +150,11 @@ def _change_columns(writer: LogWriter, settings: Settings) -> None:
     writer.flush()
 
 
-def _relearn(project: Project, copy: Project, writer: LogWriter, on_progress: Progress) -> None:
+def _relearn(copy: Project, writer: LogWriter, on_progress: Progress) -> None:
     """As in the pipeline, a row is scored by a matrix that knows only windows closed by then."""
     labels, total = read_labels(copy), writer.manifest.table(IMPRESSIONS).stop
     size = int(np.clip(total // 64, 256, _SCORE_ROWS))
     shutil.rmtree(copy.matrix)
-    copy.matrix.mkdir()
-    for generation in project.matrix.glob("writer.lock"):  # readers watch it grow
-        shutil.copy(generation, copy.matrix)
     with ExitStack() as resources:
         embed = Embed(copy, resources)
 
