@@ -17,7 +17,7 @@ class Mark(msgspec.Struct, array_like=True):
 
 
 def release_bound_us(marks: Iterable[Mark]) -> int:
-    """Every event up to this time has been fetched from these partitions."""
+    """Every event before this time has been fetched from these partitions."""
     return min((mark.read_us for mark in marks if mark.behind), default=END_OF_TIME_US)
 
 

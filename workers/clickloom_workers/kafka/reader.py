@@ -93,6 +93,8 @@ class TopicReader:
         """The events whose turn has come. `bound_us` is what other readers' partitions allow."""
         merged = (mark for (topic, _), mark in self.marks.items() if topic == self._merged_topic)
         bound_us = min(release_bound_us(merged), bound_us)
+        # More of that very moment may be coming, unless there is no room left to fetch it.
+        bound_us -= all(self.marks[partition].read_us > bound_us for partition in self._paused)
         batch, messages = self._nothing, self._backlog.messages
         if len(messages):
             batch, messages = self._backlog.release(bound_us, self._limit)
