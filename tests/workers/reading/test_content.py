@@ -103,3 +103,45 @@ def test_file_that_cannot_be_read_is_refused_with_the_reason(tmp_path, data, mes
 @pytest.mark.parametrize("data", [b"", b"\n", b"[]", b"timestamp,ad_id\n"])
 def test_file_with_no_records_gives_nothing(tmp_path, data):
     assert read_bytes(tmp_path, data).unordered() == ([], [], 0)
+
+
+def test_json_lines_in_a_legacy_encoding_are_refused_until_it_is_named(tmp_path):
+    records = [impression(at, query="café" if at < 2 else "tea") for at in range(9)]
+    text = "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+    with pytest.raises(ClickloomError, match=r"line 1.*input\.encoding"):
+        read_bytes(tmp_path, text.encode("cp1252"))
+    assert read(tmp_path, "events", encoding="cp1252").unordered() == decode(records).unordered()
+
+
+@pytest.mark.parametrize(
+    "odd",
+    [[b'{"q": "\xe9"}'], [b"\xff\xfe", b"\x00\x9c"], [b'{"q": "\xc3"}', b"\xc3", "é".encode()]],
+)
+def test_damaged_lines_are_no_legacy_encoding(tmp_path, odd):
+    outcome = read_bytes(tmp_path, lines([*RECORDS, *odd]))
+    assert (len(outcome.events), len(outcome.rejects)) == (5, len(odd))
+
+
+def labelled_parquet(**columns):
+    rows = len(next(iter(columns.values())))
+    usual = {"timestamp": START_S, "position": 1, "ad_id": "a", "clicked": 0}
+    return as_parquet(pa.table({name: [value] * rows for name, value in usual.items()} | columns))
+
+
+def test_parquet_bytes_that_are_no_text_leave_their_neighbours_alone(tmp_path):
+    data = labelled_parquet(query=[b"watch", b"\xe9"], interests=[[b"b", b"a"], [b"\xe9"]])
+    outcome = read_bytes(tmp_path, data)
+    assert (outcome.column("query"), outcome.column("interests")) == (
+        ["watch", "e9"],
+        ["a,b", "e9"],
+    )
+
+
+def test_parquet_id_too_long_for_its_float_is_rejected_and_a_time_is_not(tmp_path):
+    data = labelled_parquet(user_id=[7.0, 2.0**60, 1e15], timestamp=[START_S * 1e9] * 3)
+    outcome = read_bytes(tmp_path, data)
+    assert (outcome.column("user_id"), outcome.causes) == (
+        ["7", str(10**15)],
+        ["id has lost digits"],
+    )
+    assert outcome.column("time_us") == [START_S * 10**6] * 2

@@ -1,6 +1,7 @@
 import gzip
 import random
 
+import polars as pl
 import pytest
 
 from clickloom_models.errors import ClickloomError
@@ -168,3 +169,65 @@ def test_file_with_ignored_records_is_read_again_once_their_type_is_mapped(tmp_p
         read(tmp_path, "a", "b", after=outcome, types={"impression": "view"})
         assert len(outcome.skipped) == skipped
     assert outcome.column("impression_id") == ["i1", "i3", "i1", "i2"]
+
+
+def test_shorter_or_mended_copy_gives_rows_with_no_id_the_same_ids(tmp_path):
+    whole = HEADER + labelled_rows(60)
+    broken = whole.replace(f"{START_S + 18},1,a,1", f"{START_S + 18},top,a,1")
+    outcome = read_bytes(tmp_path, broken)
+    assert len(outcome.impressions) == 59
+    for copy in (HEADER + labelled_rows(30).rstrip(), whole):
+        (tmp_path / "copy").write_text(copy)
+        read(tmp_path, "copy", after=outcome)
+    assert len({event["id"] for event in outcome.impressions}) == 60
+
+
+def test_files_that_share_their_first_rows_keep_the_rest_apart(tmp_path):
+    same_row = f"{START_S},1,a,0\n"
+    for name, count, start in (("a", 100, 100), ("b", 100, 200)):
+        (tmp_path / name).write_text(HEADER + same_row * count + labelled_rows(30, start))
+        (tmp_path / f"{name}2").write_text(HEADER + labelled_rows(30) + labelled_rows(30, start))
+    assert len({event["id"] for event in read(tmp_path, "a", "b").impressions}) == 260
+    assert len({event["id"] for event in read(tmp_path, "a2", "b2").impressions}) == 90
+
+
+@pytest.mark.parametrize(
+    ("name", "extra", "message", "remedy", "kinds"),
+    [
+        (
+            "log",
+            {"position": 1, "is_click": 1},
+            "clicked",
+            {"fields": {"clicked": "is_click"}},
+            [1, 2],
+        ),
+        ("log", {"position": 1, "click": 1}, "clicked", {"fields": {"clicked": ""}}, [1]),
+        ("log", {"rank": 1}, 'position = "rank"', {"fields": {"position": "rank"}}, [1]),
+        ("impressions", {"n": 1}, "fields.position", {"fields": {"position": "n"}}, [1]),
+        ("ad_clicks", {"position": 1}, "click_files", {"click_files": ["ad_*"]}, [2]),
+        (
+            "clicks/part-0",
+            {"query": "q", "position": 1},
+            "click_files",
+            {"click_files": ["clicks/*"]},
+            [2],
+        ),
+    ],
+)
+@pytest.mark.parametrize("write", [pl.DataFrame.write_ndjson, pl.DataFrame.write_csv])
+def test_file_whose_clicks_would_be_missed_or_made_up_is_refused_until_a_setting_says(
+    tmp_path, write, name, extra, message, remedy, kinds
+):
+    (tmp_path / "clicks").mkdir()
+    write(pl.DataFrame([impression(type=None, position=None) | extra]), tmp_path / name)
+    with pytest.raises(ClickloomError, match=message):
+        read(tmp_path, name)
+    assert read(tmp_path, name, **remedy).column("kind") == kinds
+
+
+def test_file_that_gains_only_clicks_is_not_doubted(tmp_path, small_buffers):
+    shown = [impression(number, type=None) for number in range(3)]
+    clicks = [impression(number, type=None, position=None) for number in range(3)]
+    outcome = read_bytes(tmp_path, lines(shown), "impression_log")
+    (tmp_path / "impression_log").write_bytes(lines(shown + clicks))
+    assert read(tmp_path, "impression_log", after=outcome).column("kind").count(Kind.CLICK) == 3

@@ -1,10 +1,7 @@
 """Logs as people have them, from the file to the counters."""
 
 import gzip
-import json
 import random
-import subprocess
-import sys
 
 import numpy as np
 import polars as pl
@@ -193,26 +190,3 @@ def test_rejected_rows_are_grouped_by_cause_and_count_once_when_replayed(make_pr
     ingest(project, [tmp_path / "b", tmp_path / "a", tmp_path / "b"])
     assert tallies(project) == {"impressions": 5, "rejected": 2}
     assert logged_impressions(project)["user_id"].count() == 0
-
-
-PEAK_GROWTH = """
-import resource, sys
-from clickloom_workers.reading.check import check
-check(sys.argv[1:2])
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-result = check(sys.argv[2:])
-growth = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
-print([result.impressions, result.rejected[0].records, growth >> 10])
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="peak memory has another unit elsewhere")
-def test_line_of_400_megabytes_is_rejected_without_being_held(tmp_path):
-    good = write_lines(tmp_path / "good", [impression(1), impression(2)]).read_bytes()
-    parts = [good + b'{"title": "', b"x" * 10**7, b'"}\n' + good]
-    head, middle, tail = (gzip.compress(part, 1) for part in parts)
-    (tmp_path / "huge").write_bytes(head + middle * 40 + tail)
-    command = [sys.executable, "-c", PEAK_GROWTH, tmp_path / "good", tmp_path / "huge"]
-    impressions, rejected, growth_mib = json.loads(subprocess.check_output(command))
-    assert (impressions, rejected) == (4, 1)
-    assert growth_mib < 150

@@ -92,7 +92,7 @@ def test_kind_comes_from_the_type_then_the_topic_then_the_fields(record, default
         ([impression()], "not a JSON object"),
         (impression(timestamp=None), "no timestamp"),
         (impression(timestamp="soon"), "bad timestamp"),
-        (impression(timestamp=0), "timestamp before 1971"),
+        (impression(timestamp=0), "timestamp before 1990"),
         (impression(timestamp=9_999_999_999), "timestamp in the future"),
         (impression(timestamp="03/04/2026"), "ambiguous date"),
         (impression(position=None), "no position"),

@@ -146,3 +146,42 @@ def test_table_with_positions_holds_clicks_if_its_name_says_so(tmp_path, name, p
 def test_labelled_table_holds_impressions_whatever_its_name(tmp_path):
     text = VARIATIONS["yes and empty"]
     assert read_bytes(tmp_path, text, "clicks.csv").unordered() == as_events(ROWS)
+
+
+def test_tsv_that_never_quotes_keeps_the_rows_between_two_quotes(tmp_path):
+    queries = ['"metal watch', "plain", 'tv 55"', "last"]
+    text = HEADER + "".join(map(plain, range(4), queries))
+    assert read_bytes(tmp_path, text.replace(",", "\t")).column("query") == queries
+
+
+def test_tsv_that_quotes_keeps_its_line_breaks_and_tabs(tmp_path):
+    rows = [[START_S, f"i{at}", 1, "a", text, 0] for at, text in enumerate(["a\nb", "a\tb\nc"])]
+    assert read_bytes(tmp_path, table(rows, delimiter="\t")).unordered() == as_events(rows)
+
+
+def test_missing_user_after_a_space_is_anonymous(tmp_path):
+    text = f"timestamp, position, ad_id, clicked, user_id\n{START_S}, 1, a, 0, NULL\n"
+    assert read_bytes(tmp_path, text).column("user_id") == [None]
+
+
+def test_files_joined_with_their_columns_in_another_order_are_refused(tmp_path):
+    swapped = ["timestamp", "ad_id", "position", "impression_id", "query", "clicked"]
+    with pytest.raises(ClickloomError, match=r"line 5: the header comes again"):
+        read_bytes(tmp_path, table() + table(names=swapped))
+
+
+@pytest.mark.parametrize("rounded", ["1.23457E+18", "1,23457E+18", "1e+16"])
+def test_id_that_a_spreadsheet_rounded_is_rejected(tmp_path, rounded):
+    outcome = read_bytes(tmp_path, table().replace("12345678901234567890", f'"{rounded}"'))
+    assert outcome.causes == ["id has lost digits"]
+
+
+def test_dates_with_dots_and_the_month_first_are_refused_until_the_setting_says(tmp_path):
+    with pytest.raises(ClickloomError, match=r"input\.date_order"):
+        read_bytes(tmp_path, dated(*["03.01.2026 10:00"] * 3, "03.14.2026", "03.15.2026"))
+    assert read(tmp_path, "events", date_order="mdy").column("time_us")[0] == START_US
+
+
+def test_date_written_as_digits_is_not_read_as_unix_time(tmp_path):
+    with pytest.raises(ClickloomError, match="before 1990"):
+        read_bytes(tmp_path, dated("202603011000"))

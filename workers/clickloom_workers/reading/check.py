@@ -20,10 +20,8 @@ from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
 from clickloom_workers.reading.layouts import field_names, fold, layout_of
 from clickloom_workers.reading.sorting import Spool
-from clickloom_workers.reading.tables import Table
 from clickloom_workers.reading.trial_join import Matches, TrialJoin
 
-_SAMPLE_BYTES = 1 << 18
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 
 
@@ -106,21 +104,20 @@ class _Survey:
             self._files.append(FileCheck(content.name, 0, {}, [], None))
             return
         reader, prefix = FileReader(content, self.settings, self._layout), f"{len(self._files)}-"
-        for chunk in reader.chunks(0, lambda lines: prefix + pl.Series(lines).cast(pl.String)):
+        for chunk in reader.chunks(0, lambda lines, _: prefix + pl.Series(lines).cast(pl.String)):
             self._join.add(chunk.events)
-            self._kinds.update(dict(chunk.events["kind"].value_counts().rows()))
             if chunk.types is not None:
                 self._types.update(dict(chunk.types.drop_nulls().rename("t").value_counts().rows()))
             times = chunk.events["time_us"].filter(chunk.events["kind"] != Kind.AD).to_numpy()
             self._times += [int(times.min()), int(times.max())] if len(times) else []
         self._ignored += reader.ignored
+        self._kinds += reader.kinds
         self._causes += reader.causes
         self._examples = reader.examples | self._examples
-        fields, names = _names(reader, content)
-        used = {column for columns in fields.values() for column in columns}
-        unused = [name for name in names if name and name not in used]
         self._files.append(
-            FileCheck(content.name, reader.records, fields, unused, reader.refusal())
+            FileCheck(
+                content.name, reader.records, reader.fields(), reader.unused(), reader.refusal()
+            )
         )
 
     def result(self) -> Check:
@@ -185,17 +182,6 @@ class _Survey:
             for field, column in suggestions.suggest_fields(missing, file.unused).items():
                 found[field] = list(dict.fromkeys([*found.get(field, ()), column]))
         return found
-
-
-def _names(reader: FileReader, content: Content) -> tuple[dict[str, list[str]], list[str]]:
-    """The columns that each field was read from, and all the columns."""
-    if isinstance(reader.parser, Table):
-        names, found = (
-            [name.strip() for name in reader.parser.header.names],
-            reader.parser.header.found,
-        )
-        return {field: [names[at] for at in columns] for field, columns in found.items()}, names
-    return reader.parser.paths_read, suggestions.names_in(content.read(0, _SAMPLE_BYTES))
 
 
 def _share(count: int, matches: Matches) -> float | None:

@@ -7,6 +7,7 @@ import codecs
 import io
 import re
 import tempfile
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -41,6 +42,8 @@ _DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, igzip.BadGzipFile, pa.Arr
 # A list on the first line, with an object on the next, is a bad record in JSON Lines.
 _JSON_ARRAY = re.compile(rb"(?!\s*+\[.*\]\s*\n\{)\s*+\[\s*(?:[{\]]|null)")
 _INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
+# Bytes that point to damage more than to another encoding.
+_NOT_TEXT = re.compile(rb"[\x00-\x08\xff]")
 _JSON_LINE = re.compile(rb'(?:\A|\n)[ \t]*\{[ \t]*["}]')
 
 
@@ -75,6 +78,19 @@ class Content:
             yield data if data.endswith(b"\n") else data + b"\n", stop
             at = stop
 
+    def has_legacy_encoding(self) -> bool:
+        """Whether nearly every line beyond ASCII is invalid UTF-8: a few are valid by chance.
+
+        JSON is meant to be UTF-8, so one such line there is taken for damage.
+        """
+        lines = (line for data, _ in self.chunks() for line in data.split(b"\n"))
+        valid = Counter(
+            line.decode(errors="ignore").encode() == line
+            for line in lines
+            if not line.isascii() and not _NOT_TEXT.search(line)
+        )
+        return valid[False] > max(10 * valid[True], int(self.is_json))
+
     def _end_of_line(self, at: int) -> int:
         while block := self.read(at, 1 << 16):
             if length := block.find(b"\n") + 1:
@@ -91,6 +107,8 @@ def open_content(source: Input, encoding: str, scratch: Path) -> Iterator[Conten
         except UnicodeError as error:
             advice = "Set input.encoding to the file's encoding."
             raise ClickloomError(f"{source.name}: {error}. {advice}") from None
+        except MemoryError:
+            raise _out_of_memory(source) from None
         except _DAMAGE as error:
             advice = "Copy it again, or wait until it is written."
             raise ClickloomError(
@@ -99,7 +117,17 @@ def open_content(source: Input, encoding: str, scratch: Path) -> Iterator[Conten
         except OSError as error:
             advice = "Check that it is whole and readable, and that the disk has room."
             raise ClickloomError(f"{source.name}: {error.strerror or error}. {advice}") from None
-        yield content
+        try:
+            yield content
+        except MemoryError:
+            raise _out_of_memory(source) from None
+
+
+def _out_of_memory(source: Input) -> ClickloomError:
+    return ClickloomError(
+        f"{source.name}: out of memory while reading it. Allow more, or export it without its "
+        "largest values."
+    )
 
 
 def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Content:

@@ -25,7 +25,8 @@ POSITION_ZERO = "position 0"
 _REQUEST, _UNTYPED, _IGNORED = 3, 4, 5
 _CODES = {"ad": Kind.AD, "impression": Kind.IMPRESSION, "click": Kind.CLICK, "request": _REQUEST}
 _MISSING, _BAD = -1, -2
-_YEAR_1971_US = 365 * 86_400_000_000
+# Read as Unix time, 202603011000 and a timestamp that has lost a digit are in the 1970s.
+_YEAR_1990_US = 631_152_000_000_000
 _MAX_AHEAD_US = 3_600_000_000
 _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y"), 1),
@@ -45,6 +46,8 @@ class Decoded:
     events: pl.DataFrame
     faults: Faults
     ignored: Array
+    # Whether any record had no type, so that its kind was inferred.
+    has_untyped: bool
 
 
 class _Rows:
@@ -113,7 +116,7 @@ class Decoder:
         labels = self._labels(rows, kinds, labelled)
         self._identify(rows, kinds, labels, identify)
         events = self._events(rows, kinds, times, positions, labels)
-        return Decoded(events, rows.faults, ignored)
+        return Decoded(events, rows.faults, ignored, bool(untyped.any()))
 
     def _type_code(self, text: str) -> int:
         name = fold(text)
@@ -121,13 +124,13 @@ class Decoder:
 
     def _tidy(self, columns: Columns, numbers: Array, wanted: Array, faults: Faults) -> None:
         for name, column in columns.items():
-            columns[name], too_long, nested = tidy(
+            columns[name], too_long, nested, rounded = tidy(
                 column, may_be_list=name in self._attributes, is_id=name.endswith("_id")
             )
-            for row in too_long + nested:
-                fault = _too_long(name) if row in too_long else _nested(name, column[row])
-                if wanted[row]:
-                    faults.setdefault(int(numbers[row]), fault)
+            for rows, fault in ((too_long, _too_long), (nested, _nested), (rounded, _rounded)):
+                for row in rows:
+                    if wanted[row]:
+                        faults.setdefault(int(numbers[row]), fault(name, column[row]))
 
     def _infer(self, rows: _Rows, default_kind: Kind | None) -> Array | int:
         if self._layout.needs_type:
@@ -180,7 +183,7 @@ class Decoder:
         times = self.times.read(rows.columns["timestamp"])
         latest_us = time.time_ns() // 1000 + _MAX_AHEAD_US
         dated &= kinds != _IGNORED
-        if (dated & ((times < _YEAR_1971_US) | (times > latest_us))).any():
+        if (dated & ((times < _YEAR_1990_US) | (times > latest_us))).any():
             clock = "Check the clock that stamped it"
             for wrong, cause, detail in (
                 (
@@ -193,7 +196,7 @@ class Decoder:
                     AMBIGUOUS_DATE,
                     'which has its day or its month first. Set input.date_order to "dmy" or "mdy".',
                 ),
-                (times < _YEAR_1971_US, "timestamp before 1971", f"which is before 1971. {clock}."),
+                (times < _YEAR_1990_US, "timestamp before 1990", f"which is before 1990. {clock}."),
                 (
                     times > latest_us,
                     "timestamp in the future",
@@ -305,7 +308,7 @@ def rejects_of(
 _NO_REJECTS = pl.DataFrame(schema=REJECT_SCHEMA)
 
 
-def _too_long(field: str) -> Fault:
+def _too_long(field: str, _: str) -> Fault:
     detail = f"{field} is longer than the limit of {MAX_TEXT_BYTES >> 10} KiB. Cut it."
     return Fault("text too long", detail)
 
@@ -313,6 +316,11 @@ def _too_long(field: str) -> Fault:
 def _nested(field: str, value: str) -> Fault:
     advice = f'Name a part of it with input.fields.{field}, as in "item.sku".'
     return Fault("id is a list or object", f"{field} is {quoted(value)}, not one id. {advice}")
+
+
+def _rounded(field: str, value: str) -> Fault:
+    advice = "Export it again, with that column as text."
+    return Fault("id has lost digits", f"{field} is {quoted(value)}, a rounded number. {advice}")
 
 
 def _lacks(field: str, what: str | None = None) -> str:

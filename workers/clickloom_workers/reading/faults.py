@@ -26,6 +26,10 @@ NOT_UTF8 = Fault(
     "the record is not valid UTF-8. "
     'For a file in another encoding, set input.encoding, as in "cp1252".',
 )
+NEW_HEADER = Fault(
+    "columns change order",
+    "the header comes again, with its columns in another order. Ingest each part as its own file.",
+)
 
 
 def quoted(text: str) -> str:

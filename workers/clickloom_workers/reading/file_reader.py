@@ -1,5 +1,6 @@
 """One file, a chunk of events at a time, and whether it is fit to be ingested."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import polars as pl
 from clickloom_featurestore.settings import Settings
 from clickloom_models.jit import Array
 from clickloom_workers.events import Kind
+from clickloom_workers.reading import suggestions
 from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.decoding import (
     AMBIGUOUS_DATE,
@@ -20,14 +22,20 @@ from clickloom_workers.reading.decoding import (
     Decoder,
     rejects_of,
 )
-from clickloom_workers.reading.faults import NOT_UTF8
+from clickloom_workers.reading.faults import NEW_HEADER, NOT_UTF8, quoted
 from clickloom_workers.reading.json_lines import JsonLines
 from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.records import Records
 from clickloom_workers.reading.tables import Table, find_header
+from clickloom_workers.reading.texts import hashes
 
 # A file is given up when it starts with this many bad records and no good one.
 _HOPELESS_RECORDS = 10_000
+_SAMPLE_BYTES = 1 << 18
+_CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")
+
+# Makes ids for rows that have none, from their lines and the hashes of their timestamps.
+NameRows = Callable[[Array, Array], pl.Series]
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,12 +56,16 @@ class FileReader:
         self._decoder = Decoder(settings, layout)
         self._looked_for_date_order = False
         self.parser = self._new_parser()
+        self.header_lines = self.parser.header.lines if isinstance(self.parser, Table) else 0
         self.lines = self.records = self.ignored = self._top_impressions = 0
+        self._has_untyped = self._was_read_before = False
+        self.kinds: Counter[int] = Counter()
         self.causes: Counter[str] = Counter()
         self.examples: dict[str, str] = {}
 
-    def chunks(self, first: int, name_rows: Callable[[Array], pl.Series]) -> Iterator[Chunk]:
-        """Chunks that end before line `first` are passed over. `name_rows` makes ids for lines."""
+    def chunks(self, first: int, name_rows: NameRows) -> Iterator[Chunk]:
+        """Chunks that end before line `first` are passed over."""
+        self._was_read_before = first > 0
         for records, bytes_read in self._records(self.parser, first):
             offset = self.lines
             self.lines += records.span
@@ -66,20 +78,76 @@ class FileReader:
     def refusal(self) -> str | None:
         """Why the file, now that it is read, must change nothing."""
         rejected, causes = self.causes.total(), self.causes
-        if 2 * rejected > self.records:
+        if causes[NEW_HEADER.cause]:
+            cause = NEW_HEADER.cause
+        elif 2 * rejected > self.records:
             cause = causes.most_common(1)[0][0]
         elif causes[AMBIGUOUS_DATE] > max(1, self.records // 100):
             cause = AMBIGUOUS_DATE
         elif self._seems_to_count_from_zero():
             cause = POSITION_ZERO
-        elif causes[NOT_UTF8.cause] and isinstance(self.parser, Table) and not self.parser.has_utf8:
+        elif causes[NOT_UTF8.cause] and self._content.has_legacy_encoding():
             cause = NOT_UTF8.cause
         else:
-            return None
+            return self._doubt_about_clicks()
         return (
             f"{self.examples[cause]}\n{causes[cause]:,} of {self.records:,} records read have this "
             "fault."
         )
+
+    def fields(self) -> dict[str, list[str]]:
+        """The columns that each of our fields was read from."""
+        if isinstance(self.parser, JsonLines):
+            return self.parser.paths_read
+        names, found = self.parser.header.names, self.parser.header.found
+        return {field: [names[at].strip() for at in columns] for field, columns in found.items()}
+
+    def unused(self) -> list[str]:
+        """The other columns; in JSON, those of the first records."""
+        if isinstance(self.parser, JsonLines):
+            names = suggestions.names_in(self._content.read(0, _SAMPLE_BYTES))
+        else:
+            names = [name.strip() for name in self.parser.header.names]
+        used = {column for columns in self.fields().values() for column in columns}
+        return [name for name in names if name and name not in used]
+
+    def _doubt_about_clicks(self) -> str | None:
+        """A file is ingested once, so clicks that were missed or made up would stay so."""
+        name, shown, clicks = (
+            self._content.name,
+            self.kinds[Kind.IMPRESSION],
+            self.kinds[Kind.CLICK],
+        )
+        if self._was_read_before or bool(shown) == bool(clicks) or "clicked" in self.fields():
+            return None
+        if (
+            shown
+            and self._layout.paths["clicked"]
+            and (label := suggestions.label_in(self.unused()))
+        ):
+            return (
+                f"{name} has no clicks, but a column {quoted(label)} that is not read. Set "
+                f'input.fields.clicked = {quoted(label)}, or to "" to leave it out.'
+            )
+        if not self._has_untyped or self._default_kind() == Kind.CLICK:
+            return None
+        path = PurePath(name.lower())
+        named_for_impressions = "impression" in path.name
+        named_for_clicks = _CLICK_WORD.search(path.name) or "clicks" in path.parent.parts[-2:]
+        if shown and named_for_clicks and not named_for_impressions:
+            return (
+                f"{name} is named for clicks, but has positions or queries as impressions do. "
+                'Add it to input.click_files, or put "impressions" in its name.'
+            )
+        if clicks and not named_for_clicks:
+            position = suggestions.suggest_fields(["position"], self.unused()).get("position")
+            if position or named_for_impressions:
+                return (
+                    f"{name} has no position, so its records would be clicks. Set "
+                    f"input.fields.position{f' = {quoted(position)}' if position else ''} if they "
+                    "are impressions, or else add it to input.click_files."
+                )
+        return None
 
     def _seems_to_count_from_zero(self) -> bool:
         """The other rows would then be read, each one position too high."""
@@ -108,13 +176,17 @@ class FileReader:
         self,
         records: Records,
         offset: int,
-        name_rows: Callable[[Array], pl.Series],
+        name_rows: NameRows,
         bytes_read: int,
     ) -> Chunk:
+        def identify(numbers: Array) -> pl.Series:
+            stamps = hashes(records.columns.get("timestamp"), len(records.numbers))
+            return name_rows(numbers + offset, stamps[np.searchsorted(records.numbers, numbers)])
+
         def decode() -> Decoded:
             return self._decoder.decode(
                 records,
-                lambda numbers: name_rows(numbers + offset),
+                identify,
                 self._default_kind(),
                 labelled=self._is_labelled(),
             )
@@ -132,6 +204,8 @@ class FileReader:
             self.causes[cause] += 1
             self.examples.setdefault(cause, detail)
         self.ignored += len(decoded.ignored)
+        self._has_untyped |= decoded.has_untyped
+        self.kinds.update(dict(enumerate(np.bincount(decoded.events["kind"].to_numpy()).tolist())))
         self._top_impressions += int((decoded.events["position"].to_numpy() == 1).sum())
         numbers = np.array(sorted(decoded.faults), np.int64)
         set_aside = pl.concat(

@@ -11,13 +11,14 @@ import polars as pl
 
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
+from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
 from clickloom_workers.events import REJECT_SCHEMA, Batch, Kind, batch_limit, event_schema
 from clickloom_workers.reading.content import Content, open_content
 from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
 from clickloom_workers.reading.layouts import layout_of
-from clickloom_workers.reading.ledger import ORDINAL_BITS, Ledger, Span
+from clickloom_workers.reading.ledger import ORDINAL_BITS, Ledger, Span, row_seeds
 from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at
 
 MIN_BATCH_EVENTS = 4096
@@ -107,7 +108,8 @@ class FileSource:
             return
         self._has_new_lines = True
         reader = FileReader(content, self._settings, self._layout)
-        for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans)):
+        seeds = row_seeds(content, spans, reader.header_lines)
+        for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans, seeds)):
             events = chunk.events
             major = events["time_us"].to_numpy() << _KIND_BITS | events["kind"].to_numpy()
             self._non_clicks += int(np.count_nonzero(events["kind"].to_numpy() != Kind.CLICK))
@@ -144,7 +146,8 @@ class FileSource:
         return rows if wanted.all() else rows.filter(wanted)
 
 
-def _name_rows(spans: list[Span], lines: Array) -> pl.Series:
+def _name_rows(spans: list[Span], seeds: Array, lines: Array, stamps: Array) -> pl.Series:
+    """The timestamp keeps apart the rows of files that start alike and go on differently."""
     owners = np.searchsorted([span.first for span in spans[1:]], lines, side="right")
-    digests = pl.Series([span.origin.partition(":")[2] + "-" for span in spans])
-    return digests.gather(owners) + pl.Series(lines + 1).cast(pl.String)
+    places = combine_each(seeds[owners], lines.astype(np.uint64) + np.uint64(1))
+    return pl.Series(combine_each(places, stamps)).cast(pl.String)

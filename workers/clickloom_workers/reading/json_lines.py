@@ -15,8 +15,8 @@ import polars as pl
 from clickloom_models.jit import Array
 from clickloom_workers.reading.faults import NOT_UTF8, TOO_LARGE, Fault, Faults
 from clickloom_workers.reading.layouts import Layout, Paths, fold
-from clickloom_workers.reading.limits import MAX_DEPTH, MAX_RECORD_BYTES
-from clickloom_workers.reading.outline import DEEP, PLAIN, SEEN_SLOTS, SUSPECT, outline
+from clickloom_workers.reading.limits import MAX_ADS, MAX_DEPTH, MAX_RECORD_BYTES, MAX_VALUES
+from clickloom_workers.reading.outline import CROWDED, DEEP, PLAIN, SEEN_SLOTS, SUSPECT, outline
 from clickloom_workers.reading.records import Columns, Records
 
 Keys = tuple[str, ...]
@@ -26,6 +26,11 @@ Schema = dict[str, Any]
 _NAMED_VALUES = pl.List(pl.Struct({"name": pl.String, "value": pl.String}))
 _TOO_DEEP = Fault(
     "nested too deeply", f"the record nests past the limit of {MAX_DEPTH} levels. Flatten it."
+)
+_TOO_MANY_VALUES = Fault(
+    "too many values",
+    f"the record has more than the limit of {MAX_VALUES:,} values. Drop the fields that are not "
+    f"needed, and keep a request to {MAX_ADS} ads.",
 )
 _NOT_AN_OBJECT = Fault(
     "not a JSON object", "the record is not a JSON object. Write one {...} for each record."
@@ -59,6 +64,7 @@ class JsonLines:
             return data[bounds[number] : bounds[number + 1]].rstrip(b"\r\n")[:MAX_RECORD_BYTES]
 
         faults: Faults = dict.fromkeys(np.flatnonzero(states == DEEP).tolist(), _TOO_DEEP)
+        faults |= dict.fromkeys(np.flatnonzero(states == CROWDED).tolist(), _TOO_MANY_VALUES)
         large = np.flatnonzero(np.diff(bounds) > MAX_RECORD_BYTES + 1)
         faults |= dict.fromkeys(large.tolist(), TOO_LARGE)
         states[large] = DEEP
@@ -79,11 +85,11 @@ class JsonLines:
         return Records(len(states), numbers, columns, faults, line, *self._ads(frame, text))
 
     def _outline(self, data: bytes) -> tuple[Array, Array]:
-        bounds = np.empty(len(data) + 1, np.int64)
-        bounds[0] = 0
-        states = np.empty(len(data), np.uint8)
+        codes = np.frombuffer(data, np.uint8)
+        lines = np.count_nonzero(codes == ord("\n"))
+        bounds, states = np.zeros(lines + 1, np.int64), np.empty(lines, np.uint8)
         keys = np.empty((len(data) // 3 + 1, 3), np.int32)
-        lines, new = outline(np.frombuffer(data, np.uint8), self._seen, bounds[1:], states, keys)
+        new = outline(codes, self._seen, bounds[1:], states, keys)
         wanted = False
         for start, stop, level in keys[:new].tolist():
             with suppress(ValueError):
@@ -93,7 +99,7 @@ class JsonLines:
                     wanted = True
         if wanted:
             self._plan()
-        return bounds[: lines + 1].copy(), states[:lines].copy()
+        return bounds, states
 
     def _plan(self) -> None:
         """Work out the keys that lead to each field, and the schema that reads just those."""
@@ -267,10 +273,18 @@ def _rewrite(line: bytes) -> bytes | Fault:
     return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
 
 
+def _fraction(digits: str) -> float | str | None:
+    """One too large to be exact keeps its exponent, which shows that it is no id."""
+    number = float(digits)
+    if not math.isfinite(number):
+        return None
+    return number if number < 2**53 else f"{number:.16e}"
+
+
 _LENIENT = json.JSONDecoder(
     parse_constant=lambda _: None,
     parse_int=lambda digits: int(digits) if len(digits) < 19 else digits,
-    parse_float=lambda digits: float(digits) if math.isfinite(float(digits)) else None,
+    parse_float=_fraction,
     strict=False,
 )
 _check_syntax = msgspec.json.Decoder(msgspec.Raw).decode

@@ -9,14 +9,19 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import xxhash
 
+from clickloom_models.jit import Array
 from clickloom_workers.reading.content import CHUNK_BYTES, Content
 from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.sorting import Key
 
 ORDINAL_BITS = 16
 NOTHING_COMMITTED = (-2, 0)
+# Files that start with the same lines, this many of them distinct, are copies of one export.
+_START_LINES = 8
+_START_BYTES = 1 << 20
 
 
 @dataclass(slots=True)
@@ -45,8 +50,8 @@ class Span:
     first: int
     stop: int | None
     version: Version
-    # Rows with no id of their own are named after this.
-    origin: str
+    # The version that first held these lines.
+    origin: Version
 
 
 class Ledger:
@@ -85,9 +90,9 @@ class Ledger:
             version.base, first = base, version.first
             if at and first and first == chain[at - 1].lines - 1:
                 # A line that was half written keeps its name, in case it was counted then.
-                spans.append(Span(first, first + 1, version, chain[at - 1].name))
+                spans.append(Span(first, first + 1, version, chain[at - 1]))
                 first += 1
-            spans.append(Span(first, stop, version, version.name))
+            spans.append(Span(first, stop, version, version))
         return spans
 
     def note(self, spans: list[Span], lines: int, *, has_ignored: bool) -> None:
@@ -106,6 +111,29 @@ class Ledger:
                 own = cut and max(own, (cut[0], cut[1] - (version.base << ORDINAL_BITS)))
             entries[name] = [version.first, version.lines, version.known_types, *(own or ())]
         return entries
+
+
+def row_seeds(content: Content, spans: list[Span], header_lines: int) -> Array:
+    """For each span, what its rows with no id are named after: how the file starts.
+
+    A shorter or mended copy then gives the same names. A version too short to be told from another
+    file by its start is told by all of it.
+    """
+    *lines, _ = content.read(0, _START_BYTES).split(b"\n")
+    distinct, size = set(), 0
+    for at, line in enumerate(lines):
+        size += len(line) + 1
+        if at >= header_lines:
+            distinct.add(line)
+        if len(distinct) == _START_LINES:
+            break
+    else:
+        size = content.size + 1
+    seeds = (
+        content.read(0, size) if size <= span.origin.size else span.origin.name.encode()
+        for span in spans
+    )
+    return np.array(list(map(xxhash.xxh3_64_intdigest, seeds)), np.uint64)
 
 
 def _prefix_names(content: Content, sizes: list[int]) -> list[str]:

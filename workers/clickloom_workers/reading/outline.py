@@ -7,13 +7,13 @@ import numpy as np
 
 from clickloom_models.hashing import hash_bytes, mix
 from clickloom_models.jit import Array, kernel, load_word, step
-from clickloom_workers.reading.limits import MAX_DEPTH
+from clickloom_workers.reading.limits import MAX_DEPTH, MAX_VALUES
 
-PLAIN, BLANK, SUSPECT, DEEP = range(4)
+PLAIN, BLANK, SUSPECT, DEEP, CROWDED = range(5)
 SEEN_SLOTS = 1 << 12
 
 _NEWLINE, _SPACE, _QUOTE, _COMMA, _COLON, _BACKSLASH = b'\n ",:\\'
-_OPEN_OBJECT, _CLOSE_OBJECT, _D, _U, _EIGHT = b"{}du8"
+_OPEN_OBJECT, _CLOSE_OBJECT, _D, _U, _EIGHT, _PLUS = b"{}du8+"
 # This bit turns a capital into a small letter, and a square bracket into a curly one.
 _LOWER = 0x20
 _ONES = np.uint64(0x0101010101010101)
@@ -66,15 +66,15 @@ def _is_new(seen: Array, key: np.uint64) -> bool:
 
 
 @kernel
-def outline(data: Array, seen: Array, ends: Array, states: Array, keys: Array) -> tuple[int, int]:
+def outline(data: Array, seen: Array, ends: Array, states: Array, keys: Array) -> int:
     """Give each line's end and state, and the (start, stop, level) of keys that are not in `seen`.
 
-    `data` ends with a newline. Returns the numbers of lines and of keys.
+    `data` ends with a newline. Returns the number of keys.
     """
     lines = found = at = 0
     while at < len(data):
         state = BLANK
-        depth = level = start = stop = 0
+        depth = level = start = stop = commas = 0
         while data[at] != _NEWLINE:
             byte = data[at]
             if depth <= 0 and byte > _SPACE and state != DEEP:
@@ -94,6 +94,11 @@ def outline(data: Array, seen: Array, ends: Array, states: Array, keys: Array) -
                     keys[found, 0], keys[found, 1], keys[found, 2] = start, stop, level
                     found += 1
                 start = stop
+            elif byte == _COMMA:
+                commas += 1
+            elif byte == _PLUS and state == PLAIN:
+                # The parser would make up the last digits of 1.2e+18.
+                state = SUSPECT
             elif byte | _LOWER == _OPEN_OBJECT:
                 depth += 1
                 level += byte == _OPEN_OBJECT
@@ -105,9 +110,11 @@ def outline(data: Array, seen: Array, ends: Array, states: Array, keys: Array) -
             at += 1
         at += 1
         ends[lines] = at
+        if commas >= MAX_VALUES:
+            state = CROWDED
         states[lines] = SUSPECT if depth and state == PLAIN else state
         lines += 1
-    return lines, found
+    return found
 
 
 @kernel

@@ -6,18 +6,26 @@ from typing import IO, Any
 
 import polars as pl
 
+_BATCH_ROWS = 4096
+_BATCH_BYTES = 8 << 20
+
 
 def parquet_lines(file: IO[bytes]) -> Iterator[bytes]:
     from pyarrow import parquet
 
-    for batch in parquet.ParquetFile(file, buffer_size=1 << 20).iter_batches(4096):
+    reader = parquet.ParquetFile(file, buffer_size=1 << 20)
+    groups = map(reader.metadata.row_group, range(reader.num_row_groups))
+    row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
+    for batch in reader.iter_batches(
+        1 + _BATCH_BYTES // max(row_bytes, _BATCH_BYTES // _BATCH_ROWS)
+    ):
         lines, frame = io.BytesIO(), pl.DataFrame(batch)
         pl.DataFrame([_without_bytes(column) for column in frame]).write_ndjson(lines)
         yield lines.getvalue()
 
 
 def _without_bytes(column: pl.Series) -> pl.Series:
-    """Older writers store text as bytes. A column of other bytes, such as UUIDs, becomes digits."""
+    """Older writers store text as bytes. Other bytes, such as UUIDs, become digits."""
     if isinstance(column.dtype, pl.BaseExtension):
         column = column.ext.storage()
     if column.dtype == pl.Struct:
@@ -26,9 +34,22 @@ def _without_bytes(column: pl.Series) -> pl.Series:
     try:
         return column.cast(_text_for_bytes(column.dtype))
     except pl.exceptions.ComputeError:
+        # One value must not decide how its neighbours are read.
         if column.dtype == pl.Binary:
-            return column.bin.encode("hex")
+            return column.map_elements(_text_or_digits, pl.String)
+        if isinstance(column.dtype, pl.List):
+            inner = _text_for_bytes(column.dtype.inner)
+            return column.list.eval(
+                pl.element().map_batches(_without_bytes, inner, is_elementwise=True)
+            )
         return pl.Series(column.name).clear(len(column))
+
+
+def _text_or_digits(value: bytes) -> str:
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()
 
 
 def _text_for_bytes(dtype: Any) -> Any:

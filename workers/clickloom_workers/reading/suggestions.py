@@ -7,6 +7,7 @@ from contextlib import suppress
 from clickloom_workers.reading.layouts import fold
 
 # Folded, and the likeliest first.
+_LABELS = ("click", "isclick", "isclicked", "wasclicked")
 _FIELD_NAMES = {
     "type": "eventtype event eventname action actionname kind",
     "timestamp": "ts time eventtime eventtimestamp datetime createdat loggedat clicktime date",
@@ -14,7 +15,7 @@ _FIELD_NAMES = {
     "request_id": "searchid queryid reqid auctionid pageviewid serpid rankingid srchid",
     "ad_id": "itemid productid sku creativeid listingid docid objectid item product ad",
     "position": "pos rank slot ordinal adposition",
-    "clicked": "click isclick isclicked wasclicked label clicks",
+    "clicked": " ".join([*_LABELS, "label", "clicks"]),
     "query": "searchquery searchterm userquery querytext q search keywords",
     "user_id": "uid user userkey visitorid customerid clientid",
     "title": "headline adtitle producttitle productname itemname",
@@ -78,6 +79,11 @@ def suggest_fields(missing: Collection[str], unused: list[str]) -> dict[str, str
     if "ads" in found and "ad_id" in missing and f"{found['ads']}.id" in left:
         found["ads.ad_id"] = "id"
     return found
+
+
+def label_in(unused: list[str]) -> str | None:
+    """A column that can hardly mean anything but `clicked`."""
+    return next((name for name in unused if fold(name.rpartition(".")[2]) in _LABELS), None)
 
 
 def suggest_types(unknown: Iterable[str]) -> dict[str, list[str]]:

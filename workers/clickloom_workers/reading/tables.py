@@ -16,9 +16,9 @@ from pyarrow import csv as arrow_csv
 
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-from clickloom_workers.reading.faults import NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
+from clickloom_workers.reading.faults import NEW_HEADER, NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
 from clickloom_workers.reading.layouts import Layout, fold
-from clickloom_workers.reading.limits import MAX_RECORD_BYTES
+from clickloom_workers.reading.limits import MAX_COLUMNS, MAX_RECORD_BYTES
 from clickloom_workers.reading.records import Columns, Records
 
 _DELIMITERS = ",\t;|"
@@ -44,11 +44,16 @@ class Header:
 def find_header(name: str, head: bytes, layout: Layout) -> Header:
     """Of the first lines and the usual delimiters, the pair that names most of our fields."""
     lines = head.decode("utf-8-sig", "replace").split("\n")[:_HEADER_WITHIN_LINES]
+    if max(map(lines[0].count, _DELIMITERS)) >= MAX_COLUMNS:
+        raise ClickloomError(
+            f"{name} line 1 has more than the limit of {MAX_COLUMNS:,} columns. "
+            "Drop the columns that are not needed."
+        )
     candidates = [
         Header(names, delimiter, at + 1, _columns_of(names, layout))
         for at, line in enumerate(lines)
         for delimiter in _DELIMITERS
-        if delimiter in line
+        if 0 < line.count(delimiter) < MAX_COLUMNS
         for names in csv.reader(
             [line.replace("\r", " ")], delimiter=delimiter, skipinitialspace=True
         )
@@ -97,7 +102,6 @@ class Table:
         self._used = sorted({at for columns in header.found.values() for at in columns})
         self._lines_to_skip = header.lines
         self._unfinished = b""
-        self.has_utf8 = False
 
     def read(self, data: bytes, *, is_last: bool) -> Records:
         """`data` is whole lines. A row that goes on past them is held for the next call."""
@@ -124,6 +128,10 @@ class Table:
             wanted = ~frame.select(self._is_blank_or_header()).to_series().to_numpy()
             if not wanted.all():
                 frame, numbers = frame.filter(wanted), numbers[wanted]
+            if frame.to_series().is_in(names := list(filter(None, self._names))).any():
+                moved = frame.select(pl.all_horizontal(pl.all().is_in(names))).to_series()
+                faults |= dict.fromkeys(numbers[moved.to_numpy()].tolist(), NEW_HEADER)
+                frame, numbers = frame.filter(~moved), numbers[~moved.to_numpy()]
         shifted = {number + offset: fault for number, fault in faults.items()}
         return Records(span + offset, numbers + offset, self._columns(frame), shifted, raw)
 
@@ -143,7 +151,9 @@ class Table:
         # A row more, which a quote left open on the last line would swallow.
         text = data + (delimiter * (len(names) - 1) + "\n").encode()
         try:
-            is_ascii = data.isascii() or not data.decode()
+            if not data.isascii():
+                # Arrow would fail to hand an odd row of invalid UTF-8 to `set_aside`.
+                data.decode()
             table = arrow_csv.read_csv(
                 pa.BufferReader(text),
                 arrow_csv.ReadOptions(
@@ -167,7 +177,6 @@ class Table:
         rest = b"".join(data[bounds[line] : bounds[line + 1]] for line in odd)
         if odd and len(self._read_row_by_row(rest, faults, {}, is_last=True)[0]):
             return None
-        self.has_utf8 |= not is_ascii
         numbers = np.delete(np.arange(lines), odd)
         return numbers, pl.DataFrame(table)[:-1], {odd[at]: fault for at, fault in faults.items()}
 
@@ -180,12 +189,9 @@ class Table:
         for first, stop, text, cells in self._rows(data, is_last):
             if stop > first + 1:
                 stops[first] = stop
-            if not text.isascii():
-                if _UNDECODED.search("".join(compress(cells, used))):
-                    faults[first] = NOT_UTF8
-                    continue
-                self.has_utf8 |= not _UNDECODED.search(text)
-            if len(text) > MAX_RECORD_BYTES:
+            if not text.isascii() and _UNDECODED.search("".join(compress(cells, used))):
+                faults[first] = NOT_UTF8
+            elif len(text) > MAX_RECORD_BYTES:
                 faults[first] = TOO_LARGE
             elif self._fits(cells):
                 firsts.append(first)
@@ -206,12 +212,12 @@ class Table:
         first = 0
         while first < len(lines):
             text, stop = lines[first], first + 1
-            cells = text.rstrip("\r\n").split(self.header.delimiter)
-            if '"' in text:
+            cells = self._split(text)
+            if '"' in text and len(text) <= MAX_RECORD_BYTES:
                 reader = self._parser((lines[at] for at in range(first, len(lines))), strict=True)
                 try:
                     parsed = next(reader)
-                    if reader.line_num == 1 or self._fits(parsed):
+                    if self._trusts_quotes(parsed, lines[first : first + reader.line_num]):
                         cells, stop = parsed, first + reader.line_num
                         text = "".join(lines[first:stop])
                 except csv.Error:
@@ -220,9 +226,23 @@ class Table:
                         if len(rest) <= MAX_RECORD_BYTES:
                             self._unfinished = rest
                             return
-                    cells = self._loosely(text) or cells
+                    if (parsed := self._loosely(text)) and self._trusts_quotes(parsed, [text]):
+                        cells = parsed
             yield first, stop, text, cells
             first = stop
+
+    def _split(self, line: str) -> list[str]:
+        return line.rstrip("\r\n").split(self.header.delimiter, MAX_COLUMNS)
+
+    def _trusts_quotes(self, cells: list[str], lines: list[str]) -> bool:
+        """Many writers of TSV never quote, so `"metal watch` and a later `tv 55"` are no pair."""
+        if len(lines) == 1 and self._fits(cells):
+            return True
+        if self.header.delimiter == "\t" and all(
+            self._fits(self._split(lines[at])) for at in (0, -1)
+        ):
+            return False
+        return len(lines) == 1 or self._fits(cells)
 
     def _parser(self, lines: Iterator[str], *, strict: bool) -> Any:
         return csv.reader(
@@ -268,4 +288,5 @@ class Table:
 
 
 def _nulls_of(field: str) -> tuple[str, ...]:
-    return _NULLS[:2] if field in _FREE_TEXT else _NULLS
+    nulls = _NULLS[:2] if field in _FREE_TEXT else _NULLS
+    return (*nulls, *(f" {null}" for null in nulls))

@@ -16,18 +16,20 @@ from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
 from clickloom_workers.reading.limits import MAX_TEXT_BYTES
 
-_SPACE, _OPEN_LIST, _OPEN_OBJECT = b" [{"
+_SPACE, _OPEN_LIST, _OPEN_OBJECT, _PLUS = b" [{+"
 # How the JSON parser renders an object or a list where text was expected.
 _NESTED = r'^(\{\}|\[\]|\{".*": .*\}|\[["{].*\]|\[\d+(, \d+)*\])$'
+# How a spreadsheet or a data frame writes a long number, without its last digits.
+_ROUNDED = r"^\d([.,]\d+)?[eE]\+\d\d$"
 # The bytes that the UTF-8 of a space beyond ASCII can start with.
 _LATIN, _FIRST_WIDE, _LAST_WIDE = 0xC2, 0xE1, 0xE3
 
 
 @kernel
-def _survey(offsets: Array, data: Array) -> tuple[int, int, bool, bool]:
-    """The longest length, how many are empty, and whether any may be padded or nested."""
+def _survey(offsets: Array, data: Array) -> tuple[int, int, bool, bool, bool]:
+    """The longest length, how many are empty, and if any may be padded, nested or rounded."""
     longest = empty = 0
-    padded = listed = False
+    padded = listed = exponent = False
     for row in range(len(offsets) - 1):
         start, stop = offsets[row], offsets[row + 1]
         longest = max(longest, stop - start)
@@ -35,12 +37,13 @@ def _survey(offsets: Array, data: Array) -> tuple[int, int, bool, bool]:
             empty += 1
             continue
         listed |= data[start] == _OPEN_LIST or data[start] == _OPEN_OBJECT
+        exponent |= stop - start > 4 and data[stop - 3] == _PLUS
         last = stop - 1
         while data[last] & 0xC0 == 0x80:
             last -= 1
         for byte in (data[start], data[last]):
             padded |= byte <= _SPACE or byte == _LATIN or _FIRST_WIDE <= byte <= _LAST_WIDE
-    return longest, empty, padded, listed
+    return longest, empty, padded, listed, exponent
 
 
 def _arrow(column: pl.Series) -> pa.Array:
@@ -59,24 +62,26 @@ class Tidied(NamedTuple):
     # Rows.
     too_long: list[int]
     nested: list[int]
+    rounded: list[int]
 
 
 def tidy(column: pl.Series, *, may_be_list: bool, is_id: bool) -> Tidied:
     """Strip the values and make empty ones null."""
     strings = _strings(column)
-    longest, empty, padded, listed = _survey(strings.offsets, strings.data)
+    longest, empty, padded, listed, exponent = _survey(strings.offsets, strings.data)
     too_long = []
     if longest > MAX_TEXT_BYTES:
         over = np.diff(strings.offsets) > MAX_TEXT_BYTES
         column, too_long = column.set(pl.Series(over), None), np.flatnonzero(over).tolist()
     nested = column.str.contains(_NESTED).arg_true().to_list() if is_id and listed else []
+    rounded = column.str.contains(_ROUNDED).arg_true().to_list() if is_id and exponent else []
     if padded:
         column = column.str.strip_chars()
     if may_be_list and (listed or padded):
         column = _join_lists(column)
     if padded or listed or empty > column.null_count():
         column = column.replace("", None)
-    return Tidied(column, too_long, nested)
+    return Tidied(column, too_long, nested, rounded)
 
 
 def _join_lists(column: pl.Series) -> pl.Series:

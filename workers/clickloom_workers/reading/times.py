@@ -97,11 +97,15 @@ class TimeReader:
             order = "dmy" if a.isdigit() else "mdy"
         elif self._date_order != "unknown":
             order = self._date_order
+        elif mark == ".":
+            # Dates with dots have the day first. One that cannot puts the others in doubt.
+            if first <= 12 < second:
+                return None
+            order = "dmy"
         elif min(first, second) <= 12 < max(first, second):
             order = "dmy" if first > 12 else "mdy"
             self.orders.add(order)
-        elif mark == "." or first == second or first > 12:
-            # Nobody who writes dates with dots puts the month first.
+        elif first == second or first > 12:
             order = "dmy"
         else:
             return None
