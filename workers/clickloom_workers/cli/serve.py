@@ -1,6 +1,7 @@
 """The command that scores ads over HTTP."""
 
 import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
@@ -41,5 +42,7 @@ def serve(
     def announce(url: str) -> None:
         log_event("started", f"Scoring at {url}/score", url=url)
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or uvicorn ends the process
     with service(project, "server", metrics_host, metrics_port) as registry:
         serve(project, options, announce, registry)
+    log_event("stopped", "The server has stopped.")

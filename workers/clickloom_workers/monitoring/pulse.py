@@ -39,7 +39,7 @@ class _Lag:
 
     def __init__(self, kafka: KafkaSettings) -> None:
         client = kafka.client | {"allow.auto.create.topics": False}  # asking would create them
-        self._admin = open_admin(replace(kafka, client=client))
+        self._admin, self._topics = open_admin(replace(kafka, client=client)), kafka.topics
         self._offsets: dict[Partition, int] = {}
         self._ends: dict[Any, Future[Any]] = {}
         self.by_topic: dict[str, int] = {}
@@ -57,7 +57,7 @@ class _Lag:
         self.by_topic = dict(lag)
         self._offsets = Position.of(manifest.sources.get(SOURCE, {})).offsets
         latest: Any = OffsetSpec.latest()
-        asked = {TopicPartition(*at): latest for at in self._offsets}
+        asked = {TopicPartition(*at): latest for at in self._offsets if at[0] in self._topics}
         self._ends = self._admin.list_offsets(asked, request_timeout=10) if asked else {}
 
 

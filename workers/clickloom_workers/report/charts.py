@@ -108,10 +108,12 @@ def roc(curves: dict[str, Roc]) -> Plot:
 
 def gains(by_group: dict[str, Interval]) -> Plot:
     rows = {-at: item for at, item in enumerate(list(by_group.items())[:_GROUPS])}
-    ends = [end for _, gain in rows.values() for end in (0, gain.estimate, gain.high)]
+    ends = [end for _, gain in rows.values() for end in (0, gain.low, gain.high)]
     x = round_axis(min(ends), max(ends), "{:.3g}%".format, "Reduction in 1 - AUC")
-    y = Axis(0.5 - len(rows), 0.5, {at: name for at, (name, _) in rows.items()})
-    plot = Plot(x, y, left=148)
+    y = Axis(
+        0.5 - len(rows), 0.5, {at: name.removesuffix("_stats") for at, (name, _) in rows.items()}
+    )
+    plot = Plot(x, y, left=124)
     for at, (_, gain) in rows.items():
         tip = f"{gain.estimate:.2f}% ({gain.low:.2f} to {gain.high:.2f})"
         plot.box((0, gain.estimate), (at - 0.3, at + 0.3), "first", tip)

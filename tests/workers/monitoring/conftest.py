@@ -1,0 +1,1 @@
+from tests.workers.monitoring.projects import cut, healthy  # noqa: F401

@@ -1,0 +1,92 @@
+import json
+import subprocess
+from datetime import UTC, datetime
+
+import pytest
+from msgspec.structs import replace
+
+from clickloom_featurestore.log.manifest import Tallies
+from clickloom_workers.jobs.status import status
+from clickloom_workers.monitoring.checks import run_checks
+from clickloom_workers.monitoring.heartbeat import Heartbeat
+from clickloom_workers.monitoring.vitals import read_vitals
+from clickloom_workers.training.health import Run, record
+from tests.conftest import COMMAND, clickloom
+from tests.workers.monitoring.projects import QUERY, TITLE
+from tests.workers.training.conftest import copied
+
+
+def unwell(checks):
+    found = (check for check in checks if check.level in ("warning", "problem"))
+    return {check.part: check.level for check in found if check.part != "disk"}
+
+
+def test_empty_and_healthy_projects_are_well(make_project, healthy):
+    assert unwell(status(make_project())["checks"]) == unwell(status(healthy)["checks"]) == {}
+
+
+def test_cut_click_stream_is_the_headline(cut):
+    printed = clickloom(cut.folder, "status").stdout
+    assert printed.startswith("Needs attention: clicks\n") and "died or collapsed" in printed
+    assert f"{cut.manifest().tallies.impressions:,}" in printed
+
+
+@pytest.mark.parametrize(
+    ("beat", "age_s", "expected"),
+    [
+        ({"lag": {"a": 900}}, 5, {}),
+        ({"lag": {"a": 900}}, 900, {"worker": "warning", "events": "warning"}),
+        ({"lag": {"a": 0}}, 900, {"events": "warning"}),
+        ({"brokers_answer": False}, 5, {"worker": "problem"}),
+        ({"state": "stalled"}, 5, {"worker": "problem"}),
+        ({"recent": Tallies(impressions=900, rejected=20)}, 5, {"events": "warning"}),
+        ({"recent": Tallies(clicks=60, orphan_clicks=20)}, 5, {"clicks": "warning"}),
+    ],
+)
+def test_running_worker_is_judged_on_its_present(healthy, beat, age_s, expected):
+    vitals = read_vitals(healthy)
+    worker = Heartbeat(**{"time_s": vitals.now_s, "state": "running"} | beat)
+    vitals = replace(vitals, worker=worker, newest_us=int((vitals.now_s - age_s) * 1e6))
+    assert unwell(run_checks(vitals)) == expected
+
+
+@pytest.mark.parametrize("change", [{"calibration": 0.7}, {"normalized_entropy": 1.01}])
+def test_bad_live_score_is_a_problem(healthy, change):
+    vitals = read_vitals(healthy)
+    vitals = replace(vitals, quality=replace(vitals.quality, **change))
+    assert unwell(run_checks(vitals)) == {"quality": "problem"}
+
+
+def test_damaged_registry_is_a_problem_and_the_counts_still_show(healthy, tmp_path):
+    project = copied(healthy, tmp_path / "copy")
+    (project.models / "index.json").write_text("{")
+    found = status(project)
+    assert unwell(found["checks"]) == {"model": "problem"} and found["impressions"] > 0
+
+
+def test_watch_shows_a_change_and_stops_cleanly(healthy, tmp_path):
+    project = copied(healthy, tmp_path / "copy")
+    command = [*COMMAND, "-C", project.folder, "status", "--watch", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process:
+        try:
+            before = json.loads(process.stdout.readline())
+            record(project, Run(finished=datetime.now(UTC), seconds=1, error="out of memory"))
+            after = [json.loads(process.stdout.readline()) for _ in range(2)][-1]
+        finally:
+            process.terminate()
+    assert before["health"] != after["health"] == "problem" and process.returncode == 0
+
+
+def test_terminal_escapes_show_as_text(healthy, tmp_path):
+    project = copied(healthy, tmp_path / "copy")
+    record(project, Run(finished=datetime.now(UTC), seconds=1, error=QUERY + TITLE))
+    results = [
+        clickloom(project.folder, "status"),
+        clickloom(project.folder, "lookup", "--query", QUERY, "--ad-id", "odd", "--explain"),
+        clickloom(project.folder, "neighbors", QUERY, "--count", 10_000),
+        clickloom(project.folder, "neighbors", "\x1b[99999q", check=False),
+    ]
+    printed = [result.stdout + result.stderr for result in results]
+    assert all(text.replace("\n", "").isprintable() for text in printed)
+    assert "\\x1b[2j [red]zebra" in printed[0] and "\\x1b[99999q" in printed[3]
+    assert "query_ad_coec" in printed[1] and "onerror" in printed[2]
