@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test lint kafka constraints
+.PHONY: install demo test lint kafka faults peers constraints
 
 install: .venv/installed
 
@@ -29,6 +29,14 @@ lint: .venv/installed-dev
 
 kafka: .venv/installed-dev
 	$(BIN)/python -m infra.broker
+
+faults: .venv/installed-dev
+	$(BIN)/python -m tests.workers.cluster.faults --faults 200
+
+# What the benchmarks compare with, kept apart from our own dependencies.
+peers:
+	$(PYTHON) -m venv .cache/peers
+	.cache/peers/bin/pip install --quiet -r benchmarks/peers.txt
 
 constraints: .venv/installed-dev
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt

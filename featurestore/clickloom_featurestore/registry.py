@@ -152,6 +152,11 @@ class Registry:
         with self._locked() as index:
             self._commit(replace(index, pinned=False))
 
+    def withdraw(self) -> None:
+        """Leave no version live."""
+        with self._locked() as index:
+            self._commit(replace(index, served=(), pinned=False))
+
     def prune(self, keep: int) -> list[int]:
         """Remove all but the newest `keep` versions, the live one and its fallback."""
         with self._locked() as index:

@@ -55,13 +55,6 @@ class Rebuilt(NamedTuple):
     model: str | None  # what became of the live model, if it no longer fitted
 
 
-class _Models(Registry):
-    def withdraw(self) -> None:
-        """Leave no version live."""
-        with self._locked() as index:
-            self._commit(replace(index, served=(), pinned=False))
-
-
 def rebuild(
     project: Project,
     *,
@@ -97,7 +90,7 @@ def rebuild(
         recover(copy)
         model = None
         if (embedding or not _only_adds(old, settings)) and Registry(copy.models).live_version():
-            _Models(copy.models).withdraw()
+            Registry(copy.models).withdraw()
             model = train(copy, on_progress).reason
         else:
             shutil.rmtree(copy.models, ignore_errors=True)
