@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from clickloom_models.errors import ClickloomError
 
-_URL = re.compile(r"[a-z][a-z0-9+]*://")
+URL = re.compile(r"[a-z][a-z0-9+]*://")
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,10 +32,10 @@ def find_inputs(paths: list[str]) -> list[Input]:
         if path == "-":
             found = [Input("standard input", lambda: nullcontext(sys.stdin.buffer))]
         else:
-            found = _in_store(path) if _URL.match(path) else _on_disk(path)
+            found = _in_store(path) if URL.match(path) else _on_disk(path)
         if not found:
             raise ClickloomError(
-                f"{_without_secrets(path)}: no such file, or no file in it. Check the path."
+                f"{without_secrets(path)}: no such file, or no file in it. Check the path."
             )
         inputs += found
     return inputs
@@ -72,7 +72,7 @@ def _in_store(url: str) -> list[Input]:
     address, mark, options = url.partition("?")
     pattern = re.search(r"/([^/]*\*.*)", address)
     base = address[: pattern.start()] if pattern else address.rstrip("/")
-    shown = _without_secrets(base)
+    shown = without_secrets(base)
     try:
         store, root = fs.FileSystem.from_uri(base + mark + options)
         kind = store.get_file_info(root).type
@@ -101,8 +101,8 @@ def _matches(name: PurePosixPath, pattern: str) -> bool:
     return len(parts) <= len(name.parts) and all(map(fnmatchcase, name.parts, parts))
 
 
-def _without_secrets(path: str) -> str:
-    if not _URL.match(path):
+def without_secrets(path: str) -> str:
+    if not URL.match(path):
         return _printable(path)
     parts = urlsplit(path)
     return _printable(f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}")

@@ -20,7 +20,7 @@ from pyarrow import fs
 
 from clickloom_featurestore.durable import sync
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.inputs import _URL, _without_secrets
+from clickloom_workers.reading.inputs import URL, without_secrets
 
 FORMAT = 1
 INDEX, FILES = "clickloom-backup.json", "clickloom-files"
@@ -59,10 +59,10 @@ def digest_of(source: IO[bytes], copy: IO[bytes] | None = None) -> str:
 
 class Vault:
     def __init__(self, place: str) -> None:
-        self.name = _without_secrets(place)
+        self.name = without_secrets(place)
         self._store, root = (
             fs.FileSystem.from_uri(place)
-            if _URL.match(place)
+            if URL.match(place)
             else (fs.LocalFileSystem(), str(Path(place).resolve()))
         )
         self._root = root.rstrip("/")
@@ -135,7 +135,7 @@ def open_vault(place: Path | str) -> Iterator[Vault]:
     try:
         yield Vault(place)
     except (OSError, pa.ArrowException) as error:
-        shown = _without_secrets(place)
+        shown = without_secrets(place)
         raise ClickloomError(
             f"{shown}: {str(error).replace(place, shown)}. "
             "Check the place, your credentials and the free space."
