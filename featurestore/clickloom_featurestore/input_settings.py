@@ -32,7 +32,8 @@ class InputSettings(Section, frozen=True):
         str, Meta(description='The zone of times that name none, as in "Europe/Paris"')
     ] = "UTC"
     date_order: Annotated[
-        Literal["unknown", "dmy", "mdy"], Meta(description="How to read a date like 03/04/2026")
+        Literal["unknown", "dmy", "mdy", "ymd"],
+        Meta(description="How to read a date like 03/04/2026"),
     ] = "unknown"
     encoding: Annotated[
         str, Meta(description='Of files with no byte-order mark, as in "cp1252"')

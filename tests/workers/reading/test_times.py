@@ -14,7 +14,6 @@ ZONED += ["Sat, 14 Mar 2026 15:04:05 GMT", "14/Mar/2026:16:04:05 +0100"]
 ZONED += ["2026-03-14T16:04:05+01:00[Europe/Paris]"]
 LOCAL = ["2026-03-14T16:04:05", "2026-03-14 16:04:05.000000000", "2026/03/14 16:04:05"]
 LOCAL += ["14.03.2026 16:04:05", "3/14/26 4:04:05 PM", "March 14, 2026 at 4:04:05 pm"]
-LOCAL += ["14-03-26 16:04:05"]
 
 
 def read(texts, zone="Europe/Paris", order="unknown"):
@@ -44,6 +43,13 @@ def test_day_and_month_that_could_swap_need_the_setting():
     assert read(["03/04/2026"]) == [AMBIGUOUS]
     assert read(["03/04/2026"], order="dmy") == read(["2026-04-03"])
     assert read(["03/04/2026"], order="mdy") == read(["2026-03-04"])
+
+
+def test_two_digit_year_that_could_come_first_needs_the_setting():
+    assert read(["26/03/14", "14-03-26 16:04:05"]) == [AMBIGUOUS] * 2
+    assert (
+        read(["26/03/14"], order="ymd") == read(["14-03-26"], order="dmy") == read(["2026-03-14"])
+    )
 
 
 def test_hours_that_a_clock_change_repeats_or_skips_take_the_earlier_offset():

@@ -194,7 +194,7 @@ class Decoder:
                 (
                     times == AMBIGUOUS,
                     AMBIGUOUS_DATE,
-                    'which has its day or its month first. Set input.date_order to "dmy" or "mdy".',
+                    'which has more than one reading. Set input.date_order: "dmy", "mdy" or "ymd".',
                 ),
                 (times < _YEAR_1990_US, "timestamp before 1990", f"which is before 1990. {clock}."),
                 (

@@ -95,13 +95,17 @@ class TimeReader:
             raise ValueError("no year")
         if not (a.isdigit() and b.isdigit()):
             order = "dmy" if a.isdigit() else "mdy"
-        elif self._date_order != "unknown":
+        elif self._date_order == "ymd" and len(c) == 2:
+            return 2000 + first, second, third
+        elif self._date_order in ("dmy", "mdy"):
             order = self._date_order
         elif mark == ".":
             # Dates with dots have the day first. One that cannot puts the others in doubt.
             if first <= 12 < second:
                 return None
             order = "dmy"
+        elif len(c) == 2 and second <= 12:  # 26/03/14 may begin with its year
+            return None
         elif min(first, second) <= 12 < max(first, second):
             order = "dmy" if first > 12 else "mdy"
             self.orders.add(order)
