@@ -45,7 +45,7 @@ def schemas(attributes: tuple[str, ...]) -> dict[str, pl.Schema]:
         IMPRESSIONS: pl.Schema(impressions),
         CLICKS: CLICK_SCHEMA,
         CATALOGUE: CATALOGUE_SCHEMA,
-        DEAD_LETTERS: pl.Schema({"time_us": pl.Int64, **REJECT_SCHEMA}),  # when it was rejected
+        DEAD_LETTERS: pl.Schema({"time_us": pl.Int64(), **REJECT_SCHEMA}),  # when it was rejected
         LEDGER_REDO: REDO_SCHEMA,
         CATALOGUE_REDO: REDO_SCHEMA,
     }

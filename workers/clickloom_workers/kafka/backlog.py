@@ -49,7 +49,7 @@ class Backlog:
         if len(self._events) > most_events:
             due = due[np.argsort(self.messages["turn_us"][due], kind="stable")]
             sizes = self.messages["size"][due]
-            fitting = max(np.count_nonzero(sizes.cumsum() <= most_events), 1)
+            fitting = max(int(np.count_nonzero(sizes.cumsum() <= most_events)), 1)
             if fitting < len(due):  # stop between two moments, if there are two
                 turns_us = self.messages["turn_us"][due]
                 due = due[: np.searchsorted(turns_us, turns_us[fitting]) or fitting]

@@ -1,0 +1,94 @@
+"""Writes the pages that follow from the code: `python -m docs.generate`. A test keeps them current."""
+
+from itertools import groupby
+from pathlib import Path
+
+from clickloom_featurestore.config import known_settings, make_settings
+from clickloom_featurestore.features import feature_views
+from clickloom_workers.jobs.init import describe
+
+FOLDER = Path(__file__).parent
+
+_SETTINGS = """\
+# Settings
+
+`clickloom init` writes these to `clickloom.toml`, commented out. A variable overrides the file:
+`CLICKLOOM_COUNTERS__HALF_LIFE=none` sets `counters.half_life`. Durations are written as `"30m"` or
+`"7d"`, and sizes as `"512MiB"`. An unknown key is an error that names the nearest known one.
+
+`attributes`, the families, `counters.half_life`, `counters.positions` and the embedding's method and
+size shape the stored state. After changing one, run [`rebuild`](state.md).
+"""
+
+_FEATURES = """\
+# Features
+
+A feature has one name in Feast, `lookup`, `export` and the model. It is null where a field that it
+needs is missing, or its key has never been seen. These are the defaults.
+
+## Counters
+
+Each family has the view `<family>_stats`, with these features:
+
+| Feature | Is |
+|---|---|
+| `<family>_impressions`, `<family>_clicks` | Sums that halve every half-life |
+| `<family>_expected_clicks` | The impressions at each position, times the overall click rate there |
+| `<family>_coec` | (clicks + k) / (expected clicks + k), where k is `counters.prior_clicks` |
+| `<family>_ctr_p<position>` | With `ctr_by_position`: the click rate in each slot of `counters.positions` |
+
+Add a family, or remove one, in `clickloom.toml`:
+
+```toml
+[counters.families]
+geo_ad = ["geo", "ad_id"]
+query_today = { fields = ["query"], half_life = "12h" }
+user_query_url = []
+```
+"""
+
+
+def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
+    lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
+    return "\n".join(lines + [f"| {' | '.join(row)} |" for row in rows]) + "\n"
+
+
+def _code(names: tuple[str, ...]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
+def settings_page() -> str:
+    parts = [_SETTINGS]
+    for table, settings in groupby(known_settings(), lambda each: each[0].rpartition(".")[0]):
+        described = ((field.name, *describe(field)) for _, field in settings)
+        rows = [(f"`{name}`", f"`{default}`", meaning) for name, meaning, default in described]
+        parts += [f"## `[{table}]`\n"] * bool(table) + [_table(("Key", "Default", "Meaning"), rows)]
+    return "\n".join(parts)
+
+
+def features_page() -> str:
+    settings = make_settings({})
+    families = [
+        (f"`{name}`", _code(family.fields), str(family.half_life))
+        for name, family in settings.families.items()
+    ]
+    views = feature_views(settings)
+    others = [(f"`{view}`", _code(views[view])) for view in ("similarity", "lexical")]
+    others.append(("`prediction`", "`click_probability` at the top position, `model_version`"))
+    return "\n".join(
+        [
+            _FEATURES,
+            _table(("Family", "Fields", "Half-life"), families),
+            "## Text and prediction\n",
+            _table(("View", "Features"), others),
+            "[Embeddings](embeddings.md) defines the text features, and [the model](model.md) what "
+            "it derives from all of these.\n",
+        ]
+    )
+
+
+PAGES = {"settings.md": settings_page, "features.md": features_page}
+
+if __name__ == "__main__":
+    for name, page in PAGES.items():
+        (FOLDER / name).write_text(page())
