@@ -28,8 +28,8 @@ from clickloom_featurestore.config import make_settings
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
+from clickloom_models.click.fit_encoder import fit_encoder
 from clickloom_models.click.options import ModelOptions
-from clickloom_models.click.sources import fit_sources
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.jit import Array
 from clickloom_workers.evaluation.comparison import gain, quality
@@ -112,12 +112,15 @@ def peer(name: str, folder: Path, **arrays: Any) -> Array:
 
 
 def lightgbm(holdout: Holdout, options: ModelOptions, folder: Path) -> Array:
-    """On the numbers that our model starts from under these options, unbinned, and the context."""
+    """On all the numbers that our model has under these options, unbinned, and the context."""
     train, test = holdout.train, holdout.test
-    if holdout.top_only:
-        train = train.take(np.flatnonzero(train.rows.positions == 1))
-    sources = fit_sources(train.rows, options)
-    numbers = np.hstack([sources.numbers(part.rows, 0) for part in (train, test)])
+    fitted = np.flatnonzero((train.rows.positions == 1) | (not holdout.top_only))
+    encoder, past = fit_encoder(train.rows, train.clicked, train.weights, fitted, options)
+    measures, train = encoder.measures, train.take(fitted)
+    used = np.isin(measures.names, measures.sources.names + encoder.names)
+    numbers = np.hstack(
+        [measures.numbers(train.rows, past[:, fitted])[used], measures.numbers(test.rows)[used]]
+    )
     fields = [train.rows.fields.index(name) for name in CATEGORIES]
     hashes = np.hstack([part.rows.hashes[fields] for part in (train, test)])
     categories = [np.unique(field, return_inverse=True)[1] for field in hashes]

@@ -57,7 +57,9 @@ def fit_examination(top_logits: Array, positions: Array, clicked: Array, weights
     """
     slots = np.clip(positions, 1, _DEEPEST) - 1
     clicks = np.bincount(slots, weights * clicked)
-    at_top = np.bincount(slots, weights * expit(top_logits))
+    top = slots == 0
+    level = fit_shift(top_logits[top], clicked[top], weights[top])  # as it was in these rows
+    at_top = np.bincount(slots, weights * expit(top_logits + level))
     rates = np.ones(len(clicks))
     for slot in range(1, len(rates)):
         prior_at_top = _PRIOR_CLICKS / rates[slot - 1]

@@ -114,7 +114,9 @@ def _fit(
     bias = fit_shift(logits[recent:], clicked[recent:], weights[recent:])
     examination = np.ones(1)
     if top_only:
-        newest = np.arange(fitted[recent], len(rows))
+        # A sample may hold few of the lower rows, so their rates can need a longer stretch.
+        lower = np.flatnonzero((rows.positions != 1) & (all_clicked > 0))[-_CALIBRATION_CLICKS:]
+        newest = np.arange(lower.min(initial=fitted[recent]), len(rows))
         parts = (_encode(encoder, rows, past, newest[block]) for block in blocks(len(newest)))
         at_top = np.concatenate([log_odds(part, table, bias) for part in parts])
         examination = fit_examination(

@@ -39,6 +39,17 @@ def test_examination_is_not_mistaken_for_the_quality_of_the_ads_shown_there():
     assert model.examination == pytest.approx([1, 0.5], abs=0.05)
 
 
+def test_examination_reaches_back_for_lower_rows_and_allows_for_the_level_then(monkeypatch):
+    monkeypatch.setattr("clickloom_models.click.fit._CALIBRATION_CLICKS", 1000)
+    random, is_early = np.random.default_rng(0), np.arange(len(ROWS)) < len(ROWS) // 2
+    positions = 1 + (random.random(len(ROWS)) < 0.08).astype(np.int32)
+    positions[:30] = 3
+    clicked = random.random(len(ROWS)) < np.where(is_early, 0.6, 0.3) / positions
+    options = ModelOptions(trees=0, context=False, segments=0, ucoec=False)
+    model = fit_click_model(replace(ROWS, positions=positions), clicked, options, top_only=True)
+    assert len(model.examination) == 3 and model.examination[1] == pytest.approx(0.5, abs=0.07)
+
+
 @pytest.mark.parametrize(
     "finder", [{}, {"trees": 0, "conjunctions": (("cosine_title", "title_overlap"),)}]
 )

@@ -20,7 +20,7 @@ def test_window_that_fits_is_taken_whole(whole):
 
 
 def test_window_beyond_memory_keeps_clicks_and_weighs_the_rest(whole, tmp_path):
-    project = copied(whole, tmp_path / "p", {"train.memory": "16MiB"})
+    project = copied(whole, tmp_path / "p", {"train.memory": "16MiB", "train.positions": "all"})
     everything, sample = drawn(whole), drawn(project)
     assert len(sample) == pytest.approx(most_rows(project.settings), rel=0.03)
     assert len(sample) < 10_000 and sample.clicked.sum() == everything.clicked.sum()
@@ -29,3 +29,13 @@ def test_window_beyond_memory_keeps_clicks_and_weighs_the_rest(whole, tmp_path):
         assert total == pytest.approx((everything.rows.positions == position).sum(), rel=0.08)
     same = everything.take(np.flatnonzero(np.isin(everything.ids, sample.ids)))
     np.testing.assert_equal(sample.rows.values, same.rows.values)
+
+
+def test_fitting_to_the_top_gives_it_most_of_the_room(whole, tmp_path):
+    project = copied(whole, tmp_path / "p", {"train.memory": "8MiB"})
+    everything, sample = drawn(whole), drawn(project)
+    assert len(sample) == pytest.approx(most_rows(project.settings), rel=0.05)
+    top, all_top = sample.rows.positions == 1, everything.rows.positions == 1
+    assert top.mean() > 0.75 and sample.clicked[top].sum() == everything.clicked[all_top].sum()
+    lower_clicks = sample.weights[~top] @ sample.clicked[~top]
+    assert lower_clicks == pytest.approx(everything.clicked[~all_top].sum(), rel=0.1)

@@ -23,6 +23,8 @@ from clickloom_workers.stages.stretches import is_labelled
 
 Progress = Callable[[int, int], None]
 _STRATA = 4
+# Of the room, by `train.positions` and stratum. Weights fitted to the top never see a lower row.
+_SHARES = {"top": (1, 1, 5, 5), "all": (1, 1, 1, 1)}
 _COPIES = 3  # of a row at the peak: the sample, the part being fitted, and the fit's own arrays
 _COUNT_ROWS = 1 << 20
 
@@ -131,11 +133,14 @@ def plan_sample(history: History, labels: Labels, window_us: int) -> Plan:
         rows = history.log.with_labels(shown.select("time_us", "id", "position").collect())
         labelled = is_labelled(labels.unlabelled, rows["time_us"].to_numpy())
         counts += np.bincount(_strata_of(rows)[labelled], minlength=_STRATA)
-    # Equal room for each stratum, and what a small one leaves goes to the larger. So clicks are
-    # sampled last.
-    room, rates = float(most_rows(history.project.settings)), np.ones(_STRATA)
-    for done, stratum in enumerate(np.argsort(counts)):
-        rates[stratum] = min(room / (_STRATA - done) / max(counts[stratum], 1), 1)
+    # What a small stratum leaves of its share goes to the others. So clicks are sampled last.
+    settings = history.project.settings
+    room, rates = float(most_rows(settings)), np.ones(_STRATA)
+    shares = np.array(_SHARES[settings.train.positions])
+    order = np.argsort(counts / shares)
+    for done, stratum in enumerate(order):
+        own = room * shares[stratum] / shares[order[done:]].sum()
+        rates[stratum] = min(own / max(counts[stratum], 1), 1)
         room -= rates[stratum] * counts[stratum]
     return Plan(start_us, labels.closed_us, labels.unlabelled, tuple(rates.tolist()))
 
