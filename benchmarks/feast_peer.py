@@ -78,13 +78,13 @@ def running(*command: object, **options: Any) -> Iterator[subprocess.Popen]:
     with subprocess.Popen(list(map(str, command)), stdout=subprocess.DEVNULL, **options) as process:
         try:
             yield process
-            if process.poll() is not None:
-                raise SystemExit(f"{command} ended early")
         finally:
+            if process.poll() is not None:
+                raise SystemExit(f"{command} ended early, with status {process.returncode}")
             process.terminate()
 
 
-def wait_for(condition: Callable[[], object], seconds: float = 180) -> None:
+def wait_for(condition: Callable[[], object], seconds: float = 120) -> None:
     deadline = time.monotonic() + seconds
     while not condition():
         if time.monotonic() > deadline:

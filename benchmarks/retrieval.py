@@ -1,7 +1,8 @@
 """`get_historical_features` for all of `click_features`, beside Feast's DuckDB store.
 
-clickloom replays its log. DuckDB is handed the answers: a Parquet file for each view, with one row
-for each key and time that is asked, and a TTL of a second to keep its join small.
+Both hold the same history. clickloom replays its log. DuckDB has the features ready made: a Parquet
+file for each view, with a row for each key at each impression, and a TTL of a second to keep its
+join small. With --asked-only its files hold just the rows that will be asked for.
 """
 
 import argparse
@@ -33,8 +34,9 @@ def timed(store: FeatureStore, rows: pd.DataFrame) -> tuple[pd.DataFrame, float,
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=1_000_000, help="in the log")
+    parser.add_argument("--impressions", type=int, default=300_000, help="in the log")
     parser.add_argument("--rows", type=int, default=100_000, help="to retrieve")
+    parser.add_argument("--asked-only", action="store_true")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
@@ -42,22 +44,24 @@ def main() -> None:
         write_events(Market(options.impressions, seed=100), folder / "events.jsonl")
         clickloom(project.folder, "ingest", folder / "events.jsonl")
         clickloom(project.folder, "train")
-        with open_history(project) as history:
-            logged = logged_impressions(history, 0, END_OF_TIME_US)
+        with open_history(project) as log:
+            logged = logged_impressions(log, 0, END_OF_TIME_US)
         rows = logged.drop_duplicates().sample(options.rows, random_state=0).reset_index(drop=True)
         store = FeatureStore(str(project.folder))
         timed(store, rows.head(1000))  # loads the kernels
         ours, wall_s, cpu_s = timed(store, rows)
         stock = stock_store(folder / "stock", store, timedelta(seconds=1), offline_store="duckdb")
+        history = ours if options.asked_only else timed(store, logged)[0]
         for view in stock.list_feature_views():
             keys = [*view.join_keys, "event_timestamp"]
-            table = ours[[*keys, *(feature.name for feature in view.features)]]
+            table = history[[*keys, *(feature.name for feature in view.features)]]
             table.drop_duplicates(keys).to_parquet(view.batch_source.path, index=False)
         theirs, their_wall_s, their_cpu_s = timed(stock, rows)
         assert_same(ours, rows.merge(theirs, how="left"), ours.columns.difference(rows.columns))
     result = {
         "rows": options.rows,
         "log": options.impressions,
+        "DuckDB holds": len(history),
         "features": len(ours.columns) - len(rows.columns),
         "clickloom s": wall_s,
         "CPU s": cpu_s,

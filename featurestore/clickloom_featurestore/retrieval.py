@@ -8,7 +8,8 @@ import polars as pl
 
 from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.catalogue.changes import values_as_of
-from clickloom_featurestore.cells.bloom import add_keys, may_hold
+from clickloom_featurestore.cells.bloom import add_keys, may_hold, word_of
+from clickloom_featurestore.cells.table import LOOKAHEAD
 from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.families import AD, AD_FIELDS, PROFILE_PART, QUERY, USER
 from clickloom_featurestore.features import Features
@@ -21,7 +22,7 @@ from clickloom_featurestore.registry import Registry
 from clickloom_featurestore.selection import Selection, family_fields, key_of
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.embedding.word_vectors import WordVectors
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, kernel, prefetch, step
 from clickloom_models.strings import Strings
 from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
@@ -74,9 +75,10 @@ def _with_ad_fields(history: History, only: Selection, rows: pl.DataFrame) -> pl
 @kernel
 def _zero_unasked(keys: Array, filtered: Array, asked: Array) -> None:
     for family in filtered:
-        for row in range(keys.shape[1]):
-            if not may_hold(asked, keys[family, row]):
-                keys[family, row] = 0
+        own = keys[family]
+        for row in range(len(own)):
+            prefetch(asked, word_of(asked, own[min(row + LOOKAHEAD, len(own) - 1)]))
+            own[row] *= np.uint64(may_hold(asked, own[row]))
 
 
 class _AskedKeys(CounterLayout):
