@@ -1,4 +1,4 @@
-"""Writes the pages that follow from the code: `python -m docs.generate`. A test keeps them current."""
+"""`python -m docs.generate` writes the pages that follow from the code."""
 
 from itertools import groupby
 from pathlib import Path
@@ -16,8 +16,8 @@ _SETTINGS = """\
 `CLICKLOOM_COUNTERS__HALF_LIFE=none` sets `counters.half_life`. Durations are written as `"30m"` or
 `"7d"`, and sizes as `"512MiB"`. An unknown key is an error that names the nearest known one.
 
-`attributes`, the families, `counters.half_life`, `counters.positions` and the embedding's method and
-size shape the stored state. After changing one, run [`rebuild`](state.md).
+`attributes`, the families, `counters.half_life`, `counters.positions` and the embedding's method
+and size shape the stored state. After changing one, run [`rebuild`](state.md).
 """
 
 _FEATURES = """\
@@ -33,9 +33,9 @@ Each family has the view `<family>_stats`, with these features:
 | Feature | Is |
 |---|---|
 | `<family>_impressions`, `<family>_clicks` | Sums that halve every half-life |
-| `<family>_expected_clicks` | The impressions at each position, times the overall click rate there |
-| `<family>_coec` | (clicks + k) / (expected clicks + k), where k is `counters.prior_clicks` |
-| `<family>_ctr_p<position>` | With `ctr_by_position`: the click rate in each slot of `counters.positions` |
+| `<family>_expected_clicks` | Each position's impressions, times the overall click rate there |
+| `<family>_coec` | (clicks + k) / (expected clicks + k); k is `counters.prior_clicks` |
+| `<family>_ctr_p<position>` | With `ctr_by_position`: the click rate in each position slot |
 
 Add a family, or remove one, in `clickloom.toml`:
 
