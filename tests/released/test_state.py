@@ -1,0 +1,48 @@
+"""State that a released version wrote. Every later version must open it, whole.
+
+Never write an archive again: add one beside it when the format changes. Each holds a project, the
+simulated events that it was built from, and the answers that it gave when it was written.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from clickloom_featurestore.matrix import MatrixReader
+from clickloom_featurestore.project import Project
+from clickloom_workers.jobs.ingest import ingest
+from clickloom_workers.jobs.lookup import lookup
+from tests.conftest import read_events, write_lines
+from tests.reference import Reference
+from tests.verify import assert_counters_match, assert_history_matches, assert_log_matches
+
+
+@pytest.fixture(params=["format-1"])
+def project(request, tmp_path):
+    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
+        archive.extractall(tmp_path, filter="data")
+    return Project.open(tmp_path)
+
+
+def test_matrix_and_model_give_the_answers_that_they_gave(project):
+    answers = json.loads((project.folder / "answers.json").read_text())
+    found = lookup(project, answers["asked"])
+    assert found.model_version == 1
+    assert found.click_probability == pytest.approx(answers["click_probability"], rel=1e-4)
+    assert found.features["cosine_title"] == pytest.approx(answers["cosine_title"], rel=1e-4)
+    nearest = MatrixReader(project.matrix).neighbors(answers["asked"]["query"], 5)
+    assert [word for word, _ in nearest] == answers["neighbors"]
+
+
+def test_counters_and_log_are_whole_and_take_more_events(project):
+    events = read_events(project.folder / "events.jsonl")
+    assert ingest(project, [project.folder / "events.jsonl"]).skipped_files
+    more = [events[0] | {"impression_id": "new", "request_id": "new"}, *events[:10]]
+    added = ingest(project, [write_lines(project.folder / "more.jsonl", more)]).added
+    assert (added.impressions, added.duplicates) == (1, 10)
+    reference = Reference(events + more, project.settings)
+    assert_log_matches(project, reference)
+    assert_counters_match(project, reference)
+    assert_history_matches(project, reference, every=101)
