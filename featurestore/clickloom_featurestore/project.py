@@ -11,7 +11,7 @@ from typing import Self
 from clickloom_featurestore.config import load_settings
 from clickloom_featurestore.locks import try_exclusive
 from clickloom_featurestore.log.manifest import Manifest, read_manifest
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings import Settings, differing
 from clickloom_featurestore.swap import finish_swap
 from clickloom_models.errors import ClickloomError
 
@@ -58,7 +58,7 @@ class Project:
         """The latest commit, refused if it was made under settings that give it another meaning."""
         finish_swap(self.state)
         manifest, shape = read_manifest(self.log), self.settings.shape()
-        if changed := [key for key, value in manifest.shape.items() if shape.get(key) != value]:
+        if changed := differing(manifest.shape, shape):
             raise ClickloomError(
                 f"The state in {self.state} was built with other values of {', '.join(changed)}. "
                 "Put those settings back (log/manifest.json lists them under shape), "

@@ -204,3 +204,8 @@ class Settings(Section, frozen=True):
             },
             **{f"embedding.{name}": value for name, value in self.embedding.shape().items()},
         }
+
+
+def differing(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
+    """The keys of a stored shape that now have other values."""
+    return [key for key, value in stored.items() if current.get(key) != value]

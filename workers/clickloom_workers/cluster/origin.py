@@ -13,7 +13,7 @@ import msgspec
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, TopicPartition
 
 from clickloom_featurestore.log.manifest import Manifest, Tallies
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings import Settings, differing
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import open_consumer, open_producer, raise_if_final
@@ -70,8 +70,7 @@ def _checked(origin: Origin, settings: Settings) -> Origin:
     name = Names.of(settings).cluster
     if origin.protocol != PROTOCOL:
         raise ClickloomError(f"Cluster {name} runs another version of clickloom. Install that one.")
-    ours = _shared_settings(settings)
-    if changed := [key for key, value in origin.settings.items() if ours.get(key) != value]:
+    if changed := differing(origin.settings, _shared_settings(settings)):
         raise ClickloomError(
             f"Cluster {name} runs with other values of {', '.join(changed)}. Use the same "
             "clickloom.toml on every host. For another project, or to change these, set a new "

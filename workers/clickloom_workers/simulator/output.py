@@ -12,8 +12,9 @@ from typing import Literal
 import polars as pl
 from confluent_kafka import KafkaError, Message, Producer
 
+from clickloom_featurestore.families import AD_FIELDS
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.simulator.traffic import AD_FIELDS, Chunk, Traffic, clicks_of
+from clickloom_workers.simulator.traffic import Chunk, Traffic, clicks_of
 
 Layout = Literal["impressions", "requests"]
 _FLUSH_SECONDS = 60

@@ -14,15 +14,6 @@ from clickloom_workers.simulator.people import People, Visitors
 from clickloom_workers.simulator.words import ids
 
 START = datetime(2026, 3, 1, tzinfo=UTC)
-AD_FIELDS = (
-    "title",
-    "description",
-    "url",
-    "bid_term",
-    "ad_group_id",
-    "campaign_id",
-    "advertiser_id",
-)
 # The chance that each position is looked at, and the share of pages that end there.
 EXAMINATION = np.array([1.0, 0.62, 0.44, 0.33, 0.25, 0.2])
 _PAGE_SIZE_SHARES = (0.14, 0.2, 0.26, 0.22, 0.1, 0.08)

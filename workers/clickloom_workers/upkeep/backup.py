@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.settings import differing
 from clickloom_featurestore.swap import swap_in
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.upkeep.snapshot import recover, snapshot
@@ -118,8 +119,7 @@ def _download(vault: Vault, copy: Project) -> Index:
 def _usable_index(vault: Vault, project: Project) -> Index:
     if (index := vault.index()) is None:
         raise NoBackupError(f"{vault.name} holds no finished backup. Check the place.")
-    shape = project.settings.shape()
-    if changed := [key for key, value in index.shape.items() if shape.get(key) != value]:
+    if changed := differing(index.shape, project.settings.shape()):
         raise ClickloomError(
             f"The backup in {vault.name} was made with other values of {', '.join(changed)}. "
             "Restore with those (its clickloom-backup.json lists them under shape), then change "

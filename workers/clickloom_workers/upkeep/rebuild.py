@@ -33,7 +33,7 @@ from clickloom_featurestore.log.tables import (
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import Registry
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings import Settings, differing
 from clickloom_featurestore.swap import swap_in
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
@@ -66,7 +66,7 @@ def rebuild(
     settings, shape = project.settings, project.settings.shape()
     with project.writer_lock(), trainer_lock(project), snapshot(project) as copy:
         old = read_manifest(copy.log)
-        changed = [key for key, value in old.shape.items() if shape.get(key) != value]
+        changed = differing(old.shape, shape)
         if (losses := _losses(old, settings)) and not allow_loss:
             raise ClickloomError(
                 f"This rebuild would lose {', and '.join(losses)}. Put those settings back, or "
