@@ -85,17 +85,13 @@ class ClickModel:
         return Explanation(names, shares, base)
 
     def derived(self, rows: FeatureRows) -> tuple[tuple[str, ...], Array]:
-        """Smoothed COECs, exposures, UCOEC and segment history: names, and float32 [name, row].
+        """Smoothed COECs and exposures: names, and float32 [name, row].
 
-        The tables hold the training rows' labels, so for those rows the values are in-sample.
+        Not UCOEC or segment history: their tables hold the labels of the rows that were fitted.
         """
-        measures = self.encoder.measures
-        names = measures.sources.smoothed + measures.sources.exposures + measures.history.names
-        values = np.empty((len(names), len(rows)), np.float32)
-        for block in blocks(len(rows)):
-            numbers = measures.numbers(rows.take(block))
-            values[:, block] = numbers[len(numbers) - len(names) :]
-        return names, values
+        sources = self.encoder.measures.sources
+        names, numbers = sources.smoothed + sources.exposures, sources.numbers(rows, 0)
+        return names, numbers[len(numbers) - len(names) :].copy()
 
     def save(self, path: Path) -> None:
         write_archive(path, self)

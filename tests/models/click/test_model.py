@@ -69,11 +69,18 @@ def test_ucoec_is_the_users_ctr_over_that_of_users_who_saw_as_many_ads(model):
 
     trained, clicked, _ = market(10_000)
     ctr, group = counts(ROWS)
-    names, values = model.derived(ROWS)
+    names, values = model.encoder.measures.names, model.encoder.measures.numbers(ROWS)
     ucoec = values[names.index("user_ucoec")]
     assert ucoec[group] == pytest.approx(ctr[group] / clicked[counts(trained)[1]].mean(), rel=0.01)
     assert np.isnan(ucoec[np.isnan(ctr)]).all()
     assert np.isfinite(values[names.index("segment_query_ad_coec")]).mean() > 0.99
+
+
+def test_derived_columns_of_the_fitted_rows_do_not_depend_on_their_labels(model):
+    rows, clicked, _ = market(10_000)
+    flipped = fit_click_model(rows, ~clicked, ModelOptions(trees=0), top_only=True)
+    assert {"query_ad_smoothed_coec", "ad_exposure"} <= set(model.derived(rows)[0])
+    np.testing.assert_equal(flipped.derived(rows), model.derived(rows))
 
 
 def test_a_saved_model_predicts_the_same_without_scikit_learn(model, tmp_path):
