@@ -2,6 +2,8 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from datetime import timedelta
+from types import SimpleNamespace
 
 import numpy as np
 import polars as pl
@@ -12,13 +14,14 @@ from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.registry import Registry
 from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.simulator.traffic import START
 from clickloom_workers.training import gate, job
 from clickloom_workers.training.health import read_health
 from clickloom_workers.training.job import train
 from clickloom_workers.training.live import score_live
 from clickloom_workers.training.sample import draw_sample, plan_sample
 from tests.conftest import clickloom
-from tests.workers.training.conftest import DAY_US, IS_CLICK, START_US, copied, days, feed
+from tests.workers.training.conftest import DAY_US, IS_CLICK, QUICK, START_US, copied, days, feed
 
 
 def window(project):
@@ -119,6 +122,28 @@ def test_dead_click_stream_publishes_nothing_and_poisons_nothing(early, events, 
 
     feed(project, events.filter(cut))
     assert read_labels(project).unlabelled == () and len(window(project)) == 24_000
+
+
+def squeezed(events, seconds):
+    """The twelve days in so many seconds, with each click 30 s after its impression."""
+    elapsed_ms = (pl.col("timestamp") - START).dt.total_milliseconds() * seconds // (12 * 86_400)
+    shown_at = pl.lit(START) + pl.duration(milliseconds=elapsed_ms.min().over("impression_id"))
+    return events.with_columns(timestamp=shown_at + pl.duration(seconds=30 * IS_CLICK))
+
+
+def test_busy_log_that_ends_before_its_last_clicks_is_no_dead_stream(make_project, events):
+    project, events = make_project(QUICK), squeezed(events, 265)
+    feed(project, events.filter(pl.col("timestamp") < START + timedelta(seconds=265)))
+    assert read_labels(project).outage
+    assert train(project).published
+    assert window(project).rows.times_us[-1] < START_US + 235_000_000
+
+
+@pytest.mark.parametrize(("minutes", "held_minutes"), [(20, 3), (100, 10), (1000, 30)])
+def test_busy_stream_is_judged_on_ten_minutes_or_more_within_the_share(minutes, held_minutes):
+    times_us = np.linspace(0, minutes * 60e6, 100_001).astype(np.int64)
+    sample = SimpleNamespace(rows=SimpleNamespace(times_us=times_us), clicked=times_us >= 0)
+    assert minutes - gate.held_out_from(sample) / 60e6 == pytest.approx(held_minutes, rel=0.01)
 
 
 def test_live_model_is_scored_once_on_each_newly_closed_label(whole, tmp_path):

@@ -10,14 +10,17 @@ LEAST_CLICKS = 30
 # The published model is the very one that was judged, so it has not learned from these rows.
 # The upper limit keeps it fresh on a busy stream.
 _HELD_SHARE, _MOST_CLICKS = 0.15, 3000
+# A log that was cut at a moment lacks the clicks of its last seconds, which must not be all of it.
+_LEAST_US = 600_000_000
 _ROUNDING = 1e-9
 
 
 def held_out_from(sample: Sample) -> int:
     """The time at which the held-out rows begin. The ads of one page stay on one side."""
     times_us = sample.rows.times_us[sample.clicked]
-    clicks = int(np.clip(len(times_us) * _HELD_SHARE, LEAST_CLICKS, _MOST_CLICKS))
-    return int(times_us[-clicks])
+    clicks = max(int(len(times_us) * _HELD_SHARE), LEAST_CLICKS)
+    recent_us = min(times_us[-min(clicks, _MOST_CLICKS)], times_us[-1] - _LEAST_US)
+    return int(max(times_us[-clicks], recent_us))
 
 
 def fault(held: Sample, predicted: Array, tolerance: float) -> str | None:

@@ -8,11 +8,14 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import Stretch, read_labels
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import DataRange, Registry
 from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.stages.stretches import MINUTE_US
 from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import Run, record, trainer_lock
@@ -45,7 +48,7 @@ def _train(project: Project, on_progress: Progress) -> TrainResult:
     settings, labels, live = project.settings.train, read_labels(project), live_model(project)
     result = TrainResult(outcome="unfit", version=live.version if live else None, reason="")
     with open_history(project) as history:
-        if labels.outage:
+        if labels.outage and not _is_cut_short(labels.outage, history.log):
             return replace(result, reason=_no_clicks(labels.outage))
         sample = draw_window(history, plan_sample(history, labels, settings.window.us), on_progress)
     if live:
@@ -54,7 +57,7 @@ def _train(project: Project, on_progress: Progress) -> TrainResult:
         reason = (
             f"Too little data: train.window holds {len(sample):,} impressions whose join.window "
             f"has closed, with {clicks:,} clicks, and train.min_clicks is {settings.min_clicks:,}. "
-            "Ingest more events, or wait for the worker."
+            "Ingest more events, wait for the worker, or widen train.window to reach older ones."
         )
         return replace(result, reason=reason)
     held = sample.since(max(gate.held_out_from(sample), live.unseen_us if live else 0))
@@ -112,6 +115,15 @@ def _publish(
     version = registry.publish(model, data=data, metrics=found, settings=used)
     registry.prune(settings.train.keep)
     return version
+
+
+def _is_cut_short(stretch: Stretch, log: Log) -> bool:
+    """Whether clicks came until the log's last minute, and it ends before that minute's own."""
+    shown_us, clicked_us = (
+        max((segment.max_us for segment in log.manifest.table(table).segments), default=0)
+        for table in (IMPRESSIONS, CLICKS)
+    )
+    return shown_us - 2 * MINUTE_US < stretch.start_us <= clicked_us
 
 
 def _no_clicks(outage: Stretch) -> str:
