@@ -1,4 +1,5 @@
 from collections import Counter
+from uuid import UUID
 
 import numpy as np
 import polars as pl
@@ -7,8 +8,10 @@ import pytest
 from clickloom_featurestore.catalogue.entries import USER_SALT, owner_keys
 from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.keys import hash_fields, hash_text
+from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
+from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.online import OnlineReader
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.upkeep.base import user_families
@@ -78,6 +81,21 @@ def test_state_is_as_if_their_events_had_been_bare_and_a_replay_adds_nothing(
     reference = Reference(without(month, user), project.settings)
     assert_counters_match(project, reference, 150)
     assert_retained_history_matches(project, reference)
+
+
+def test_binary_dead_letter_goes_though_a_letter_stands_before_the_id(whole, tmp_path):
+    project, users = copy_of(whole, tmp_path, TIGHT), [str(UUID(int=n)) for n in (1, 2)]
+    records = [b"\0\0\0\0\1" + bytes([2 * len(each)]) + each.encode() for each in users]  # Avro
+    letters = pl.DataFrame({"record": records}).select(
+        time_us=pl.lit(0, pl.Int64),
+        **dict.fromkeys(("place", "cause", "detail"), pl.lit("")),
+        record="record",
+    )
+    with LogWriter(project.log, project.settings.shape()) as writer:
+        writer.commit({DEAD_LETTERS: letters}, Tallies(rejected=2), 0, {})
+    assert forget(project, users[:1]).dead_letters == 1
+    with open_log(project.log) as log:
+        assert log.scan(DEAD_LETTERS).collect()["record"].to_list() == records[1:]
 
 
 def test_counters_of_rows_that_retention_has_dropped_go_too(retained, whole, month, user, tmp_path):

@@ -94,3 +94,16 @@ def test_model_of_other_features_is_withdrawn(make_project, market_file):
     project = new_project(project.folder, {"counters.half_life": "9d"})
     assert "passed the gate" in rebuild(project).model
     assert Registry(project.models).fallbacks() == [2]
+
+
+def test_running_reader_does_not_go_on_with_a_model_that_nothing_replaced(
+    make_project, market_file
+):
+    ingest(project := make_project({"model.trees": 0}), [market_file])
+    assert train(project).published
+    reader, keys = OnlineReader(project), KEYS | {"user_id": ["u"]}
+    reader.read(keys)
+    project = new_project(project.folder, {"train.min_clicks": 10**9})
+    assert "Too little data" in rebuild(project, embedding=True).model
+    with pytest.raises(ClickloomError, match="Restart it"):
+        reader.read(keys)

@@ -41,6 +41,7 @@ from clickloom_workers.upkeep.base import (
 )
 from clickloom_workers.upkeep.snapshot import recover, snapshot
 
+_BINARY = re.compile(rb"[\x00-\x08]")
 _ROUNDING = 1e-12  # of a sum: what is left below this was all theirs
 
 
@@ -95,20 +96,24 @@ def _strip_impressions(writer: LogWriter, users: pl.Series, settings: Settings) 
 
 
 def _drop_dead_letters(writer: LogWriter, users: pl.Series) -> int:
-    """Such a record has no fields to go by, so any that has the id as a whole word is dropped."""
+    """Such a record has no fields to go by, so any that has the id as a whole word is dropped.
+
+    A binary one has no words: in Avro and Protobuf, the length before an id may be a letter.
+    """
     spellings = {
         spelling.encode()
         for user in users
         for plain in (user, json.dumps(user)[1:-1], json.dumps(user, ensure_ascii=False)[1:-1])
         for spelling in (plain, plain.replace("/", "\\/"))
     }
-    mention = re.compile(rb"(?<!\w)(?:%b)(?!\w)" % b"|".join(map(re.escape, spellings)))
+    anywhere = re.compile(b"|".join(map(re.escape, spellings)))
+    as_word = re.compile(rb"(?<!\w)(?:%b)(?!\w)" % anywhere.pattern)
     found = pl.Series(
         [
             seq
             for letters in writer.log.batches(DEAD_LETTERS, 0, 1 << 16)
             for seq, record in letters.select("seq", "record").iter_rows()
-            if record and mention.search(record)
+            if record and (anywhere if _BINARY.search(record) else as_word).search(record)
         ],
         dtype=pl.Int64,
     )
