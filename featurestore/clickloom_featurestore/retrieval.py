@@ -1,34 +1,44 @@
 """Features for any keys at any past moments, in one replay of the columns and keys they need."""
 
 from collections.abc import Iterator
-from contextlib import closing
+from concurrent.futures import Executor, ThreadPoolExecutor, wait
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from functools import partial
 
+import msgspec
 import numpy as np
 import polars as pl
 
 from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.catalogue.changes import values_as_of
 from clickloom_featurestore.cells.bloom import add_keys, may_hold, word_of
+from clickloom_featurestore.cells.store import MIN_TABLE_BYTES
 from clickloom_featurestore.cells.table import LOOKAHEAD
 from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.families import AD, AD_FIELDS, PROFILE_PART, QUERY, USER
 from clickloom_featurestore.features import Features
-from clickloom_featurestore.history import History, Span
+from clickloom_featurestore.history import History, Replay, Span
 from clickloom_featurestore.keys import hash_fields
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CATALOGUE, IMPRESSIONS
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.registry import Registry
 from clickloom_featurestore.selection import Selection, family_fields, key_of
+from clickloom_models.click.model import ClickModel
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.embedding.word_vectors import WordVectors
+from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array, kernel, prefetch, step
 from clickloom_models.strings import Strings
 from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
+from clickloom_models.units import Size
 
 _SPAN_ROWS = 1 << 16
 _KEYS_PER_FILTER_WORD = 4
+_THREADS = 2
+_PREDICTED_AT_ONCE = 1 << 13
 
 
 def retrieve(history: History, only: Selection, fields: pl.DataFrame, times_us: Array) -> Array:
@@ -47,18 +57,32 @@ def retrieve(history: History, only: Selection, fields: pl.DataFrame, times_us: 
     features = Features(only.names, values, layout.fields, hashes, times_us, positions)
     matches = only.similarity is not None and "ad_id" in rows
     logged = np.zeros(len(rows), bool)
-    if layout.names or matches:
-        _replay(history, only, features, logged if matches else None)
-    if only.similarity or only.lexical:
-        texts = AdTexts.of_frame(rows)
-        if only.similarity:
-            _score_unlogged(history, texts, times_us, logged, values[only.similarity])
-        if only.lexical:
-            urls = Strings.of_column(rows["url"])
-            values[only.lexical] = lexical_features(texts, TextColumn.of(urls))
-    if only.prediction:
-        _predict(history, features, values[only.prediction])
-    return values.take(np.argsort(order), axis=1)
+    with ThreadPoolExecutor(_THREADS, "retrieval") as threads:
+        if only.similarity or only.lexical:
+            texts = threads.submit(_read_texts, only, rows, values)
+        if layout.names or matches:
+            _replay(history, only, features, logged if matches else None, threads)
+        if only.similarity or only.lexical:
+            words = texts.result()
+            if only.similarity:
+                _score_unlogged(history, words, times_us, logged, values[only.similarity])
+        if only.prediction:
+            _predict(history, features, values[only.prediction], threads)
+        list(threads.map(partial(_put_back, order), values))
+    return values
+
+
+def _read_texts(only: Selection, rows: pl.DataFrame, values: Array) -> AdTexts:
+    """Fills in the lexical features too."""
+    texts = AdTexts.of_frame(rows)
+    if only.lexical:
+        urls = TextColumn.of(Strings.of_column(rows["url"]))
+        values[only.lexical] = lexical_features(texts, urls)
+    return texts
+
+
+def _put_back(order: Array, feature: Array) -> None:
+    feature[order] = feature.copy()
 
 
 def _with_ad_fields(history: History, only: Selection, rows: pl.DataFrame) -> pl.DataFrame:
@@ -148,7 +172,30 @@ def _spans(history: History, only: Selection, columns: set[str], stop_us: int) -
         yield Span(last_us, rows, hash_fields(rows, only.layout.fields))
 
 
-def _replay(history: History, only: Selection, asked: Features, logged: Array | None) -> None:
+def _lanes(history: History, layout: CounterLayout) -> tuple[History, list[CounterLayout]]:
+    """Families do not meet, so each thread counts its own, in its share of `counters.memory`."""
+    settings = history.project.settings
+    names = [name for name in settings.families if f"{name}_coec" in layout.names]
+    share = settings.counters.memory.bytes // _THREADS
+    # A base checkpoint's filter would have to be built again for a table of another size.
+    if len(names) < _THREADS or share < MIN_TABLE_BYTES or history.log.manifest.base:
+        return history, [layout] if names else []
+    counters = msgspec.structs.replace(settings.counters, memory=Size(f"{share >> 10}KiB"))
+    project = replace(
+        history.project, settings=msgspec.structs.replace(settings, counters=counters)
+    )
+    layouts = [CounterLayout.of(settings, set(names[lane::_THREADS])) for lane in range(_THREADS)]
+    return History(project, history.log), layouts
+
+
+def _advance(span: Span, asked: Features, part: slice, hashes: Array, replay: Replay) -> None:
+    own = [asked.names.index(name) for name in replay.layout.names]
+    asked.values[own, part] = replay.advance(span, asked.times_us[part], hashes)
+
+
+def _replay(
+    history: History, only: Selection, asked: Features, logged: Array | None, threads: Executor
+) -> None:
     """Fill in profiles and counters, and the similarities of the rows that it marks as `logged`."""
     layout, times_us = only.layout, asked.times_us
     counted = only.fields.difference(AD_FIELDS) | family_fields(layout)
@@ -158,23 +205,28 @@ def _replay(history: History, only: Selection, asked: Features, logged: Array | 
     users = np.unique(asked.hashes[USER])
     profiles = np.zeros((len(users), len(layout.fields[PROFILE_PART])), np.uint64)
     first = 0
-    with (
-        history.replay(_AskedKeys.among(layout, asked.hashes)) as replay,
-        closing(ahead(_spans(history, only, columns, int(times_us[-1]) + 1))) as spans,
-    ):
-        for span in spans:
+    shared, layouts = _lanes(history, layout)
+    with ExitStack() as stack:
+        filtered = threads.map(partial(_AskedKeys.among, hashes=asked.hashes), layouts)
+        replays = [stack.enter_context(shared.replay(each)) for each in filtered]
+        spans = ahead(_spans(history, only, columns, int(times_us[-1]) + 1))
+        for span in stack.enter_context(closing(spans)):
             part = slice(first, int(np.searchsorted(times_us, span.stop_us)))
             first, hashes, read_us = part.stop, asked.hashes[:, part].copy(), times_us[part]
             shown_us = span.impressions["time_us"].to_numpy(writable=True)
             start = PROFILE_PART.start
             _follow_profiles(users, profiles, span.hashes, shown_us, hashes, read_us, start)
             asked.hashes[:, part] = hashes
-            if layout.names:
-                asked.values[: len(layout.names), part] = replay.advance(span, read_us, hashes)
-            if logged is not None:
-                rows, similarities = _logged_similarities(span, read_us, hashes)
-                logged[part][rows] = True
-                asked.values[only.similarity, part.start + rows] = similarities
+            lanes = [threads.submit(_advance, span, asked, part, hashes, each) for each in replays]
+            try:
+                if logged is not None:
+                    rows, similarities = _logged_similarities(span, read_us, hashes)
+                    logged[part][rows] = True
+                    asked.values[only.similarity, part.start + rows] = similarities
+            finally:
+                wait(lanes)  # no replay may be closed under its thread
+            for lane in lanes:
+                lane.result()
 
 
 def _logged_similarities(span: Span, times_us: Array, hashes: Array) -> tuple[Array, Array]:
@@ -210,12 +262,22 @@ def _score_unlogged(
         vectors = matrix.before(until_us + 1)
 
 
-def _predict(history: History, features: Features, out: Array) -> None:
+def _predict(history: History, features: Features, out: Array, threads: Executor) -> None:
     """Each row is scored by the latest model to have been live that was fitted to its past."""
     registry, stop = Registry(history.project.models), len(features.times_us)
-    rows = features.for_model()
     for version in registry.fallbacks():
-        first = _first_usable_row(history, registry.card(version).data.last_us, rows.times_us)
+        first = _first_usable_row(history, registry.card(version).data.last_us, features.times_us)
         if first < stop:
-            out[0, first:stop] = registry.load(version).predict(rows.take(slice(first, stop)))
+            starts = range(first, stop, _PREDICTED_AT_ONCE)
+            parts = [slice(start, min(start + _PREDICTED_AT_ONCE, stop)) for start in starts]
+            predict = partial(_predict_part, registry.load(version), features)
+            out[0, first:stop] = np.concatenate(list(threads.map(predict, parts)))
             out[1, first:stop], stop = version, first
+        if not stop:
+            break
+
+
+def _predict_part(model: ClickModel, rows: Features, part: slice) -> Array:
+    values, hashes = rows.values[:, part].astype(np.float32), rows.hashes[:, part].copy()
+    times_us, positions = rows.times_us[part], rows.positions[part]
+    return model.predict(FeatureRows(rows.names, values, rows.fields, hashes, times_us, positions))

@@ -147,7 +147,7 @@ def _with_utc_times(entity_df: object) -> tuple[pd.DataFrame, str]:
             f"{name} holds numbers, which have no unit. Convert it with pandas.to_datetime."
         )
     entities = entity_df.reset_index(drop=True)
-    entities[name] = pd.to_datetime(entities[name], utc=True, format="ISO8601")
+    entities[name] = pd.to_datetime(entities[name], utc=True, format="ISO8601", cache=False)
     return entities, name
 
 

@@ -8,6 +8,7 @@ import pytest
 from feast import FeatureStore
 from feast.infra.offline_stores.file_source import SavedDatasetFileStorage
 
+from clickloom_featurestore import retrieval
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
@@ -83,6 +84,21 @@ def test_logged_impressions_get_the_features_that_they_are_trained_on(store, ser
     assert 100 < returning.sum() < len(rows) and len(names) > 120
     assert_close(found[returning], rows[returning], names)
     assert found.loc[~returning, "demographic_impressions"].isna().all()
+
+
+def test_threads_that_spill_to_disk_give_the_values_of_one_thread(
+    store, service, trained, shown, monkeypatch
+):
+    rows = pd.DataFrame(keys_of(shown[-600:]))
+    rows["event_timestamp"] = [pd.Timestamp(row["timestamp"]) for row in shown[-600:]]
+    rows.loc[::2, "event_timestamp"] = just_after(trained)
+    with monkeypatch.context() as patch:
+        patch.setattr(retrieval, "_THREADS", 1)
+        alone = store.get_historical_features(rows, service).to_df()
+    monkeypatch.setenv("CLICKLOOM_COUNTERS__MEMORY", "512KiB")
+    monkeypatch.setattr(retrieval, "_PREDICTED_AT_ONCE", 70)
+    assert alone["click_probability"].nunique() > 200
+    pd.testing.assert_frame_equal(store.get_historical_features(rows, service).to_df(), alone)
 
 
 def test_any_moment_agrees_with_the_plain_reference(store, trained, market_events):
