@@ -1,5 +1,6 @@
 """Features and predictions as of now, for any process on the writer's host."""
 
+import os
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
@@ -39,9 +40,17 @@ class OnlineReader:
         self._everything = Selection.of(project.settings, feature_views(project.settings))
         self.layout, self.names = self._everything.layout, self._everything.names
         self.matrix = MatrixReader(project.matrix)
-        self.model = LiveModel(project.models)
+        self._models_folder, self._models = project.models, dict[int, LiveModel]()
         self._counters = CellReader(project.counters, shared)
         self._catalogue = CatalogueReader(project.catalogue, shared)
+
+    @property
+    def model(self) -> LiveModel:
+        """A forked child makes its own: its parent's may be locked, and would then never change."""
+        process = os.getpid()
+        return self._models.get(process) or self._models.setdefault(
+            process, LiveModel(self._models_folder)
+        )
 
     def read(self, columns: Columns, position: int = 1, only: Selection | None = None) -> Features:
         """Features for rows of event fields, such as `query`, `user_id` and `ad_id`.

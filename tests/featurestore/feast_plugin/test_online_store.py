@@ -232,6 +232,20 @@ def test_threads_and_forked_children_get_the_values_of_one_thread(trained, servi
     assert [process.exitcode for process in children] == [0, 0]
 
 
+def test_a_child_forked_while_a_thread_loads_the_model_still_gets_one(trained):
+    reader = OnlineReader(trained)
+
+    def child():
+        assert reader.model.current()[0] == 1
+
+    process = multiprocessing.get_context("fork").Process(target=child)
+    with reader.model._lock:
+        process.start()
+    process.join(10)
+    process.kill()
+    assert process.exitcode == 0
+
+
 def test_feasts_metrics_count_the_statuses(store, shown, monkeypatch):
     calls = []
     monkeypatch.setattr(metrics._config, "online_features", True)
