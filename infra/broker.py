@@ -25,7 +25,7 @@ _HOST = "127.0.0.1"
 _POM = Path(__file__).with_name("pom.xml")
 _CACHE = Path(__file__).parent.parent / ".cache"
 _COPY_JARS = "org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies"
-_IMAGE = "apache/kafka:4.4.0"
+_IMAGE = "apache/kafka:4.1.1"
 _HEAP = "-Xmx512m"
 _QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 _CLUSTER_ID = "Y2xpY2tsb29tLWJyb2tlcg"

@@ -19,7 +19,7 @@ x-clickloom: &clickloom
 
 services:
   kafka:
-    image: apache/kafka:4.4.0
+    image: apache/kafka:4.1.1
     restart: unless-stopped
     environment:
       KAFKA_NODE_ID: 1

@@ -8,7 +8,8 @@
     <dependency>
       <groupId>org.apache.kafka</groupId>
       <artifactId>kafka_2.13</artifactId>
-      <version>4.4.0</version>
+      <!-- 4.4.0 can leave a transaction open for ever when it restarts (KAFKA-20734). -->
+      <version>4.1.1</version>
     </dependency>
     <dependency>
       <groupId>org.slf4j</groupId>

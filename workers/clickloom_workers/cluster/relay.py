@@ -89,7 +89,10 @@ class Relay:
             committed = self._consumer.committed(wanted, timeout=2) if wanted else []
         except KafkaException as error:
             _log.warning(
-                "Waiting for the offsets of group %s: %s", self._group, error.args[0].str()
+                "Waiting for the offsets of group %s: %s. If this lasts while the brokers are up, "
+                "look for a hanging transaction with `kafka-transactions.sh find-hanging`.",
+                self._group,
+                error.args[0].str(),
             )
             return False
         if any(each.error for each in committed):
