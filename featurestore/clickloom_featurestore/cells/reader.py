@@ -2,6 +2,7 @@
 
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 
 _PATIENCE_SECONDS = 1.0  # with a live writer that was interrupted while it held a shard
+_CHECK_EVERY_SECONDS = 1.0
 _NOTHING = np.frombuffer(b"", np.uint8)
 
 
@@ -40,12 +42,17 @@ class CellReader:
         self._caches: dict[int, ReadCache] = {}
         self._signals: memoryview | None = None
         self._mapping = _Mapping(0, 0, Table.over(_NOTHING), _NOTHING.view(np.uint64))
+        self._inode, self._checked_at = 0, time.monotonic()
+        self._open_signals()
 
     def read(self, keys: Array, width: int, kind: np.dtype = CELL) -> tuple[Array, Array]:
         """Key `i` has `counts[i]` cells, from `cells[i * width]`. Returns cells and counts."""
         memory = np.empty(len(keys) * width * CELL.itemsize, np.uint8)
         cells, counts = np.frombuffer(memory, CELL), np.empty(len(keys), np.int64)
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        if (now := time.monotonic()) >= self._checked_at + _CHECK_EVERY_SECONDS:
+            self._require_same_state()
+            self._checked_at = now
+        deadline = now + _PATIENCE_SECONDS
         while True:
             _, _, table, stored = self._current()
             if not gather(table.cells, table.versions, stored, keys, cells, counts):
@@ -67,14 +74,28 @@ class CellReader:
     def _writer_is_alive(self) -> bool:
         return is_locked(self._folder / SIGNALS)
 
+    def _open_signals(self) -> memoryview | None:
+        """None until a writer has run here."""
+        path = self._folder / SIGNALS
+        with suppress(FileNotFoundError):
+            if (status := path.stat()).st_size:
+                self._inode, self._signals = status.st_ino, _map(path).view(np.int64).data
+        return self._signals
+
+    def _require_same_state(self) -> None:
+        """Once the folder is moved away or deleted, no writer signals through the old file."""
+        with suppress(FileNotFoundError):  # as it is for a moment in a swap
+            if self._inode and (self._folder / SIGNALS).stat().st_ino != self._inode:
+                raise ClickloomError(
+                    f"The state in {self._folder.parent} has been rebuilt or replaced since this "
+                    "process opened it. Restart it."
+                )
+
     def _current(self) -> _Mapping:
         mapping = self._mapping
-        if self._signals is None:
-            path = self._folder / SIGNALS
-            if not path.exists() or not path.stat().st_size:
-                return mapping
-            self._signals = _map(path).view(np.int64).data
-        token, changes = self._signals[TOKEN], self._signals[CHANGES]
+        if (signals := self._signals or self._open_signals()) is None:
+            return mapping
+        token, changes = signals[TOKEN], signals[CHANGES]
         if token != mapping.token or changes != mapping.changes:
             table = mapping.table if token == mapping.token else self._open_table(token)
             stored = _map(self._folder / FILTER).view(np.uint64)

@@ -1,5 +1,6 @@
 import asyncio
 import multiprocessing
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -12,6 +13,7 @@ from feast.protos.feast.types.Value_pb2 import RepeatedValue, Value
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from clickloom_featurestore.cells import reader as cell_reader
 from clickloom_featurestore.online import OnlineReader
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.ingest import ingest
@@ -244,6 +246,19 @@ def test_a_child_forked_while_a_thread_loads_the_model_still_gets_one(trained):
     process.join(10)
     process.kill()
     assert process.exitcode == 0
+
+
+def test_a_reader_of_state_that_was_replaced_by_hand_refuses_to_go_on(store_of, monkeypatch):
+    monkeypatch.setattr(cell_reader, "_CHECK_EVERY_SECONDS", 0)
+    project, store = store_of([impression(1, ad_id="a")])
+    request = COUNT, [{"ad_id": "a"}]
+    assert store.get_online_features(*request).to_dict()["ad_impressions"] == [1]
+    shutil.copytree(project.state.rename(project.folder / "old"), project.state)
+    ingest(project, [write_lines(project.folder / "more.jsonl", [impression(2, ad_id="a")])])
+    with pytest.raises(ClickloomError, match="Restart it"):
+        store.get_online_features(*request)
+    restarted = FeatureStore(str(project.folder))
+    assert restarted.get_online_features(*request).to_dict()["ad_impressions"] == [2]
 
 
 def test_feasts_metrics_count_the_statuses(store, shown, monkeypatch):
