@@ -10,7 +10,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.kafka.client import is_denied, open_producer
+from clickloom_workers.kafka.client import is_denied, open_producer, within
 
 _HOPELESS = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_TRANSACTION_TIMEOUT)
 _log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class Transactions:
             required = {"transactional.id": self._id, "transaction.timeout.ms": timeout_ms}
             producer = open_producer(self._settings.kafka, required)
             try:
-                producer.init_transactions(min(self._timeout_s, 5))
+                within(6, lambda: producer.init_transactions(min(self._timeout_s, 5)))
             except KafkaException as error:
                 return self._failed(error)
             self._producer = producer
@@ -50,17 +50,22 @@ class Transactions:
         """False if the outcome is unknown: `connect`, then start again from the group's offsets."""
         producer = self._producer
         assert producer is not None
-        try:
+
+        def transact() -> None:
             producer.begin_transaction()
             for message in messages:
                 producer.produce(message.topic, message.value, message.key, headers=message.headers)
             if offsets:
                 producer.send_offsets_to_transaction(offsets, proof, self._timeout_s)
             producer.commit_transaction(self._timeout_s)
+
+        try:
+            # If the broker dies while it sends the offsets, librdkafka can ignore its timeout.
+            within(2 * self._timeout_s + 1, transact)
         except KafkaException as error:
             self._producer = None
             with suppress(KafkaException):  # so that readers need not wait for it to time out
-                producer.abort_transaction(1)
+                within(2, lambda: producer.abort_transaction(1))
             return self._failed(error)
         return True
 

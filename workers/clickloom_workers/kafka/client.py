@@ -4,6 +4,8 @@ import logging
 import re
 import time
 from collections.abc import Callable
+from concurrent.futures import Future, wait
+from contextlib import suppress
 from functools import partial
 from itertools import filterfalse
 from threading import Thread
@@ -125,11 +127,26 @@ def open_producer(settings: KafkaSettings, required: dict[str, Any] | None = Non
     return _open(Producer, settings, {"linger.ms": 10}, required)
 
 
+def within(seconds: float, call: Callable[[], object]) -> None:
+    """Make a call that librdkafka may never return from, and leave it behind if it takes longer."""
+    outcome: Future[object] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(call())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    Thread(target=run, daemon=True).start()
+    if not wait([outcome], seconds).done:
+        raise KafkaException(KafkaError(KafkaError._TIMED_OUT, f"no answer in {seconds:g} s"))
+    outcome.result()
+
+
 def close_soon(consumer: Consumer) -> None:
     """With the brokers away, closing would wait most of a minute for answers that matter little."""
-    closing = Thread(target=consumer.close, daemon=True)
-    closing.start()
-    closing.join(2)
+    with suppress(KafkaException):
+        within(2, consumer.close)
 
 
 def poll(consumer: Consumer, at_once: int = 2048) -> tuple[list[Message], list[Message]]:
