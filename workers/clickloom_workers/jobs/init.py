@@ -4,10 +4,10 @@ from itertools import groupby
 from pathlib import Path
 
 import msgspec
-from clickloom_featurestore.feast_plugin.repo import create_repo
 from msgspec.inspect import Field, Metadata
 
 from clickloom_featurestore.config import CONFIG_FILE, known_settings
+from clickloom_featurestore.feast_plugin.repo import create_repo
 from clickloom_featurestore.project import Project
 
 _HEADER = """\
