@@ -145,7 +145,7 @@ def within(seconds: float, call: Callable[[], object]) -> None:
 
 def close_soon(consumer: Consumer) -> None:
     """With the brokers away, closing would wait most of a minute for answers that matter little."""
-    with suppress(KafkaException):
+    with suppress(KafkaException, ClickloomError):
         within(2, consumer.close)
 
 
