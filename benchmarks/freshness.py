@@ -86,6 +86,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--backlog", type=int, default=1_000_000, help="events, for the peak")
     parser.add_argument("--live", type=int, default=1_000_000, help="events among the probes")
+    parser.add_argument("--share", type=float, default=0.5, help="of the peak rate, to send at")
     options = parser.parse_args()
     with tempfile.TemporaryDirectory() as name, running_broker() as broker:
         path, topic = Path(name, "events.jsonl"), broker.create_topic()
@@ -95,11 +96,11 @@ def main() -> None:
             produce(broker.bootstrap_servers, topic, islice(file, options.backlog))
         with running(*CLICKLOOM, "-C", project.folder, "worker"):
             peak = peak_rate(project, options.backlog)
-            delays = delays_ms(project, path, options.backlog, options.live, peak / 2)
+            rate = peak * options.share
+            delays = delays_ms(project, path, options.backlog, options.live, rate)
     p50, p99, longest = np.percentile(delays, [50, 99, 100]).tolist()
-    result = {"peak events/s": peak, "sent events/s": peak / 2, "probes": PROBES}
+    result = {"peak events/s": peak, "sent events/s": rate, "probes": PROBES}
     result |= {"p50 ms": p50, "p99 ms": p99, "max ms": longest}
-    print(json.dumps(result))
     print_rows([result])
 
 

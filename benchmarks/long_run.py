@@ -3,7 +3,7 @@
     python benchmarks/long_run.py [--impressions N] [--days D] [--keep-all]
 
 One writer takes the whole run, as a worker would, and a trainer runs in a process of its own after
-each period. The log is kept for a tenth of the run, and the half-life is short enough that keys
+each period. The log is kept for one period of 30 days, and the half-life is short enough that keys
 fade within it. Memory is what the writer has resident at the end of a period.
 """
 
@@ -26,7 +26,7 @@ from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
 from clickloom_workers.simulator.traffic import START
 
-PERIODS = 10
+PERIOD_DAYS = 30
 SETTINGS = """
 retention.log = "{retention}"
 train.window = "{period}d"
@@ -82,11 +82,11 @@ def run(project: Project, events: Path, period_days: float) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=500_000)
-    parser.add_argument("--days", type=int, default=300)
+    parser.add_argument("--impressions", type=int, default=1_000_000)
+    parser.add_argument("--days", type=int, default=600)
     parser.add_argument("--keep-all", action="store_true", help="turn retention off, to compare")
     options = parser.parse_args()
-    period = options.days / PERIODS
+    period = PERIOD_DAYS
     with TemporaryDirectory() as name:
         folder = Path(name)
         retention = "none" if options.keep_all else f"{period}d"

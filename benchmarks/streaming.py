@@ -63,11 +63,11 @@ def cluster_cpu_s(projects: list[Project], embedded: Project, messages: int) -> 
     partitions = [TopicPartition(settings.kafka.impressions_topic, n) for n in range(PARTITIONS)]
 
     def replicated(project: Project) -> bool:
-        trained_us = MatrixReader(project.matrix).trained_until_us
-        return (
-            project.manifest().tallies == goal.tallies
-            and trained_us > goal.newest_us - 2 * _HOUR_US
-        )
+        return project.manifest().tallies == goal.tallies
+
+    def trained() -> bool:
+        trained_us = MatrixReader(embed.matrix).trained_until_us
+        return replicated(embed) and trained_us > goal.newest_us - 2 * _HOUR_US
 
     role_cpu_s(embed, "embed", (embed.log / "manifest.json").exists)  # founds the cluster
     with closing(open_consumer(settings.kafka, Names.of(settings).join_group)) as group:
@@ -76,7 +76,7 @@ def cluster_cpu_s(projects: list[Project], embedded: Project, messages: int) -> 
             return sum(each.offset for each in group.committed(partitions)) == messages
 
         costs = {"join": role_cpu_s(join, "join", relayed)}
-    costs["embed"] = role_cpu_s(embed, "embed", lambda: replicated(embed))
+    costs["embed"] = role_cpu_s(embed, "embed", trained)
     costs["store"] = role_cpu_s(store, "store", lambda: replicated(store))
     return costs
 
