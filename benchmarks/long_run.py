@@ -82,8 +82,8 @@ def run(project: Project, events: Path, period_days: float) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=1_000_000)
-    parser.add_argument("--days", type=int, default=600)
+    parser.add_argument("--impressions", type=int, default=500_000)
+    parser.add_argument("--days", type=int, default=300)
     parser.add_argument("--keep-all", action="store_true", help="turn retention off, to compare")
     options = parser.parse_args()
     period = PERIOD_DAYS
