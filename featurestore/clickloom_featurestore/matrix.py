@@ -10,9 +10,9 @@ import os
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
 from clickloom_featurestore import matrix_file, matrix_snapshots
+from clickloom_featurestore.locks import try_lock
 from clickloom_featurestore.matrix_file import MatrixFile, check_shape
 from clickloom_featurestore.matrix_snapshots import list_snapshots
 from clickloom_models.embedding.model import Embedding
@@ -33,19 +33,11 @@ def _state(mapped: MatrixFile) -> State:
     return State(*(mapped.arrays[name] for name in State._fields))
 
 
-def _try_lock(file: BinaryIO, kind: int) -> bool:
-    try:
-        fcntl.flock(file, kind | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True
-
-
 def _map_live(folder: Path, writable: bool) -> MatrixFile | None:
     """The live matrix, if its writer is running. One left by a power cut may hold anything."""
     path = folder / _LIVE
     with suppress(FileNotFoundError), path.open("r+b") if writable else path.open("rb") as file:
-        if not _try_lock(file, fcntl.LOCK_SH):
+        if not try_lock(file, fcntl.LOCK_SH):
             return matrix_file.map_file(file)
     return None
 
@@ -70,7 +62,7 @@ class MatrixWriter:
         self._folder = folder
         self._lock = (folder / _GENERATION).open("ab", buffering=0)
         try:
-            if not _try_lock(self._lock, fcntl.LOCK_EX):
+            if not try_lock(self._lock, fcntl.LOCK_EX):
                 raise ClickloomError(f"Another process is training {folder}. Stop it first.")
             self._start(options)
         except BaseException:
