@@ -1,8 +1,9 @@
 """The [cluster] table, for `worker --cluster`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from msgspec import Meta
+from msgspec.structs import asdict
 
 from clickloom_featurestore.section import Section
 from clickloom_models.units import Duration
@@ -32,3 +33,7 @@ class ClusterSettings(Section, frozen=True):
     def __post_init__(self) -> None:
         if not 1_000_000 <= self.timeout.us <= 300_000_000:
             raise ValueError('timeout must be from "1s" to "5m"')
+
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        hidden = {"backup": "[hidden]"} if "://" in self.backup else {}  # a URL may hold a login
+        return list((asdict(self) | hidden).items())

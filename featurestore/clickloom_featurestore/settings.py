@@ -39,11 +39,6 @@ _OTHER_COLUMNS = (
 )
 
 
-def _repr(section: Any) -> str:
-    fields = ", ".join(f"{name}={value!r}" for name, value in section.__rich_repr__())
-    return f"{type(section).__name__}({fields})"
-
-
 class KafkaSettings(Section, frozen=True):
     bootstrap_servers: Annotated[str, Meta(description="The brokers, as host:port,...")] = ""
     group_id: Annotated[
@@ -72,8 +67,6 @@ class KafkaSettings(Section, frozen=True):
     def __rich_repr__(self) -> list[tuple[str, Any]]:
         shown = ((name, getattr(self, name)) for name in self.__struct_fields__)
         return [(k, dict.fromkeys(v, "[hidden]") if isinstance(v, dict) else v) for k, v in shown]
-
-    __repr__ = _repr
 
     @property
     def topics(self) -> set[str]:
@@ -172,14 +165,6 @@ class Settings(Section, frozen=True):
                         f"counters.families.{name} has the unknown field {part!r}. "
                         f"Add it to attributes, or choose from {', '.join(fields)}"
                     )
-
-    def __rich_repr__(self) -> list[tuple[str, Any]]:
-        shown = {name: getattr(self, name) for name in self.__struct_fields__}
-        if "://" in self.cluster.backup:  # a URL may hold credentials
-            shown["cluster"] = replace(self.cluster, backup="[hidden]")
-        return list(shown.items())
-
-    __repr__ = _repr
 
     @property
     def families(self) -> dict[str, Family]:
