@@ -1,9 +1,20 @@
-"""Files that appear whole or not at all, even across a power cut."""
+"""Files that appear whole or not at all, even across a power cut, and the records in them."""
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from clickloom_models.errors import ClickloomError
+
+_Record = TypeVar("_Record", bound=msgspec.Struct)
+
+
+class _Format(msgspec.Struct):
+    format: int
 
 
 def sync(path: Path) -> None:
@@ -26,6 +37,33 @@ def replacing(path: Path) -> Iterator[Path]:
         sync(path.parent)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_record(path: Path, record: msgspec.Struct) -> None:
+    with replacing(path) as draft:
+        draft.write_bytes(msgspec.json.encode(record))
+
+
+def decode_record(
+    text: bytes, kind: type[_Record], newest: int, place: object, remedy: str
+) -> _Record:
+    """The format is read first: a newer one may have other fields, and is not damage."""
+    try:
+        if (found := msgspec.json.decode(text, type=_Format).format) > newest:
+            raise ClickloomError(
+                f"{place} has format {found}, and this clickloom reads up to {newest}. "
+                "Upgrade clickloom; it has not been touched."
+            )
+        return msgspec.json.decode(text, type=kind)
+    except ValueError as error:
+        raise ClickloomError(f"{place} is damaged ({error}). {remedy}") from error
+
+
+def read_hint(path: Path, kind: type[_Record], newest: int) -> _Record | None:
+    """A record that its writer can make afresh. None if it is missing, damaged or too new."""
+    with suppress(FileNotFoundError, ClickloomError):
+        return decode_record(path.read_bytes(), kind, newest, path, "")
+    return None
 
 
 def reserve_space(descriptor: int, size: int) -> None:

@@ -1,10 +1,8 @@
 """Which of the log's labels can be trusted. Reading this loads no numerical library."""
 
-from contextlib import suppress
-
 import msgspec
 
-from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.durable import read_hint, write_record
 from clickloom_featurestore.project import Project
 
 FORMAT = 1
@@ -37,13 +35,8 @@ def read_labels(project: Project) -> Labels:
 
     Without a readable file no window counts as closed, until the next writer derives it again.
     """
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        labels = msgspec.json.decode((project.state / _FILE).read_bytes(), type=Labels)
-        if labels.format == FORMAT:
-            return labels
-    return Labels()
+    return read_hint(project.state / _FILE, Labels, FORMAT) or Labels()
 
 
 def write_labels(project: Project, labels: Labels) -> None:
-    with replacing(project.state / _FILE) as draft:
-        draft.write_bytes(msgspec.json.encode(labels))
+    write_record(project.state / _FILE, labels)

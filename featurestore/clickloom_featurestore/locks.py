@@ -29,6 +29,14 @@ def try_exclusive(path: Path) -> Iterator[bool]:
 
 
 @contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Wait for the lock."""
+    with path.open("ab") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
 def shared(path: Path) -> Iterator[None]:
     with path.open("rb") as file:
         fcntl.flock(file, fcntl.LOCK_SH)

@@ -8,7 +8,6 @@ Replacing the index is the only commit. A folder that it does not name is what a
 left, and is overwritten or pruned later.
 """
 
-import fcntl
 import logging
 import shutil
 import threading
@@ -22,7 +21,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import msgspec
 from msgspec.structs import replace
 
-from clickloom_featurestore.durable import replacing, sync
+from clickloom_featurestore.durable import decode_record, sync, write_record
+from clickloom_featurestore.locks import exclusive
 from clickloom_models.errors import ClickloomError
 
 if TYPE_CHECKING:
@@ -193,15 +193,13 @@ class Registry:
         return _read(path, Index, "Delete it, and the newest model goes live.")
 
     def _commit(self, index: Index) -> None:
-        with replacing(self.folder / "index.json") as draft:
-            draft.write_bytes(msgspec.json.encode(index))
+        write_record(self.folder / "index.json", index)
 
     @contextmanager
     def _locked(self) -> Iterator[Index]:
         """One writer at a time. The system frees the lock of one that dies."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        with (self.folder / "lock").open("w") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with exclusive(self.folder / "lock"):
             if not (self.folder / "index.json").exists():
                 self._commit(self._index())
             yield self._index()
@@ -214,14 +212,9 @@ def _plain(value: Any) -> Any:
 
 def _read(path: Path, kind: type[_Record], remedy: str) -> _Record:
     try:
-        record = msgspec.json.decode(path.read_bytes(), type=kind)
-    except (OSError, ValueError) as error:
+        return decode_record(path.read_bytes(), kind, FORMAT, path, remedy)
+    except OSError as error:
         raise ClickloomError(f"{path} is damaged ({error}). {remedy}") from error
-    if record.format != FORMAT:
-        raise ClickloomError(
-            f"{path} has format {record.format}, and this clickloom reads {FORMAT}. {remedy}"
-        )
-    return record
 
 
 class LiveModel:

@@ -12,7 +12,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.durable import replacing, write_record
 from clickloom_featurestore.registry import Card, Index, Listing, Registry
 from clickloom_models.errors import ClickloomError
 
@@ -123,8 +123,7 @@ class RegistryReplica(Registry):
         folder.mkdir(exist_ok=True)
         with replacing(folder / "model.npz") as draft:
             draft.write_bytes(package.model)
-        with replacing(folder / "card.json") as draft:
-            draft.write_bytes(msgspec.json.encode(card))
+        write_record(folder / "card.json", card)
 
     def _adopt(self, listing: Listing) -> None:
         self._commit(

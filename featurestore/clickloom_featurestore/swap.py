@@ -4,7 +4,6 @@ The new parts are made elsewhere, then renamed together to `incoming`. That is t
 moved into place one by one, and if that is cut short, whoever next opens the state finishes it.
 """
 
-import fcntl
 import os
 import shutil
 import struct
@@ -12,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from clickloom_featurestore.durable import sync
+from clickloom_featurestore.locks import exclusive
 
 _INCOMING, _OUTGOING = "incoming", "outgoing"
 _READERS = "log/readers.lock"
@@ -28,12 +28,11 @@ def swap_in(state: Path, parts: Path, *, reshaped: bool = False) -> None:
     for path in (*parts.rglob("*"), parts):
         sync(path)
     (state / _READERS).parent.mkdir(exist_ok=True)
-    with (state / _READERS).open("ab") as readers:
+    with exclusive(state / _READERS):
         for name in _LOCKS if reshaped else (*_LOCKS, *_SIGNALS):  # others hold these open
             if (state / name).exists() and (parts / name).parent.exists():
                 (parts / name).unlink(missing_ok=True)
                 os.link(state / name, parts / name)
-        fcntl.flock(readers, fcntl.LOCK_EX)
         parts.rename(state / _INCOMING)
         sync(state)
         finish_swap(state)
@@ -43,8 +42,7 @@ def finish_swap(state: Path) -> None:
     incoming = state / _INCOMING
     if not incoming.exists():
         return
-    with (state / "swap.lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with exclusive(state / "swap.lock"):
         if not incoming.exists():
             return
         (outgoing := incoming / _OUTGOING).mkdir(exist_ok=True)

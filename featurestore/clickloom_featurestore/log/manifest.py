@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.durable import decode_record, write_record
 from clickloom_models.errors import ClickloomError
 
 FORMAT_VERSION = 1
@@ -85,10 +85,6 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
         return {name: self.table(name).stop for name in names}
 
 
-class _Format(msgspec.Struct):
-    format: int
-
-
 def read_manifest(folder: Path) -> Manifest:
     """An empty manifest if nothing has been committed."""
     path = folder / MANIFEST
@@ -96,20 +92,9 @@ def read_manifest(folder: Path) -> Manifest:
         if any(folder.glob("*.parquet")):
             raise ClickloomError(f"{path} is missing. Restore the state folder from a backup.")
         return Manifest()
-    text = path.read_bytes()
-    try:
-        if (found := msgspec.json.decode(text, type=_Format).format) > FORMAT_VERSION:
-            raise ClickloomError(
-                f"{folder.parent} has format {found}, and this clickloom reads up to "
-                f"{FORMAT_VERSION}. Upgrade clickloom; the state has not been touched."
-            )
-        return msgspec.json.decode(text, type=Manifest)
-    except msgspec.DecodeError as error:
-        raise ClickloomError(
-            f"{path} is damaged ({error}). Restore the state folder from a backup."
-        ) from error
+    remedy = "Restore the state folder from a backup."
+    return decode_record(path.read_bytes(), Manifest, FORMAT_VERSION, path, remedy)
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:
-    with replacing(folder / MANIFEST) as draft:
-        draft.write_bytes(msgspec.json.encode(manifest))
+    write_record(folder / MANIFEST, manifest)

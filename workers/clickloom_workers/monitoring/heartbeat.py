@@ -1,11 +1,10 @@
 """What a worker last said about itself. Reading this loads no numerical library."""
 
-from contextlib import suppress
 from typing import Literal
 
 import msgspec
 
-from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.durable import read_hint, write_record
 from clickloom_featurestore.locks import is_locked
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
@@ -39,11 +38,7 @@ class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
 
 def last_heartbeat(project: Project) -> Heartbeat | None:
     """As written. None if no worker has run here."""
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        beat = msgspec.json.decode((project.state / _FILE).read_bytes(), type=Heartbeat)
-        if beat.format == FORMAT:
-            return beat
-    return None
+    return read_hint(project.state / _FILE, Heartbeat, FORMAT)
 
 
 def read_heartbeat(project: Project, now_s: float) -> Heartbeat | None:
@@ -61,5 +56,4 @@ def read_heartbeat(project: Project, now_s: float) -> Heartbeat | None:
 
 
 def write_heartbeat(project: Project, beat: Heartbeat) -> None:
-    with replacing(project.state / _FILE) as draft:
-        draft.write_bytes(msgspec.json.encode(beat))
+    write_record(project.state / _FILE, beat)

@@ -1,6 +1,5 @@
 """A worker's account of itself, in either wiring: its heartbeat, and the events in its log."""
 
-import fcntl
 import logging
 import time
 from collections import Counter, deque
@@ -14,6 +13,7 @@ from confluent_kafka.admin import OffsetSpec
 from msgspec.structs import asdict, replace
 
 from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.locks import exclusive
 from clickloom_featurestore.log.manifest import Manifest, Tallies
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings import KafkaSettings
@@ -115,8 +115,7 @@ class Pulse:
 @contextmanager
 def open_pulse(project: Project) -> Iterator[Pulse]:
     """The caller holds the writer lock."""
-    with (project.state / LOCK).open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with exclusive(project.state / LOCK):
         pulse = Pulse(project)
         write_heartbeat(project, Heartbeat(time_s=time.time(), state="starting"))
         yield pulse

@@ -1,14 +1,14 @@
 """How training and the live model are doing. Reading this loads no numerical library."""
 
-import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from datetime import datetime
 from pathlib import Path
 
 import msgspec
 
-from clickloom_featurestore.durable import replacing
+from clickloom_featurestore.durable import read_hint, write_record
+from clickloom_featurestore.locks import exclusive
 from clickloom_featurestore.project import Project
 from clickloom_workers.training.result import TrainResult
 
@@ -53,27 +53,21 @@ def _folder(project: Project) -> Path:
 
 def read_health(project: Project) -> Health:
     """Empty if there is no readable record."""
-    with suppress(FileNotFoundError, msgspec.DecodeError):
-        health = msgspec.json.decode((_folder(project) / "health.json").read_bytes(), type=Health)
-        if health.format == FORMAT:
-            return health
-    return Health()
+    return read_hint(_folder(project) / "health.json", Health, FORMAT) or Health()
 
 
 def record(project: Project, entry: Run | LiveQuality) -> None:
     """The caller holds the trainer's lock."""
     health, name = read_health(project), "runs" if isinstance(entry, Run) else "quality"
     health = msgspec.structs.replace(health, **{name: (*getattr(health, name), entry)[-_KEPT:]})
-    with replacing(_folder(project) / "health.json") as draft:
-        draft.write_bytes(msgspec.json.encode(health))
+    write_record(_folder(project) / "health.json", health)
 
 
 @contextmanager
 def trainer_lock(project: Project) -> Iterator[None]:
     """One run at a time on a project. Another waits its turn."""
     _folder(project).mkdir(parents=True, exist_ok=True)
-    with (_folder(project) / "lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with exclusive(_folder(project) / "lock"):
         for draft in _folder(project).glob(".*.draft"):
             draft.unlink()
         yield

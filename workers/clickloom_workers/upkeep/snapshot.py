@@ -4,7 +4,6 @@ It is what a kill would have left: every store at or behind the manifest, with t
 it up to date.
 """
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -13,6 +12,7 @@ from pathlib import Path
 
 from clickloom_featurestore.catalogue.texts import TEXTS
 from clickloom_featurestore.cells.disk import DATABASE, stored_position
+from clickloom_featurestore.locks import exclusive
 from clickloom_featurestore.log.manifest import Manifest, read_manifest, write_manifest
 from clickloom_featurestore.log.reader import READERS_LOCK, open_log
 from clickloom_featurestore.log.tables import CATALOGUE_REDO, LEDGER_REDO
@@ -33,20 +33,18 @@ def snapshot(project: Project) -> Iterator[Project]:
     finish_swap(project.state)
     if not read_manifest(project.log).tables:
         raise ClickloomError(f"{project.state} holds no events yet. Check the project folder.")
-    with (project.state / "snapshot.lock").open("ab") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        with project.scratch() as scratch:
-            copy = Project(scratch, project.settings)
-            for _ in range(_ATTEMPTS):
-                shutil.rmtree(copy.state, ignore_errors=True)
-                if _try_copy(project, copy):
-                    break
-            else:
-                raise ClickloomError(
-                    f"The stores in {project.state} do not match its log. "
-                    "Restore the state folder from a backup."
-                )
-            yield copy
+    with exclusive(project.state / "snapshot.lock"), project.scratch() as scratch:
+        copy = Project(scratch, project.settings)
+        for _ in range(_ATTEMPTS):
+            shutil.rmtree(copy.state, ignore_errors=True)
+            if _try_copy(project, copy):
+                break
+        else:
+            raise ClickloomError(
+                f"The stores in {project.state} do not match its log. "
+                "Restore the state folder from a backup."
+            )
+        yield copy
 
 
 def recover(project: Project) -> None:
@@ -105,6 +103,5 @@ def _copy_matrix(source: Path, target: Path) -> None:
 
 def _copy_models(source: Path, target: Path) -> None:
     if source.exists():
-        with (source / "lock").open("ab") as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
+        with exclusive(source / "lock"):
             shutil.copytree(source, target, ignore=shutil.ignore_patterns("lock", ".*"))

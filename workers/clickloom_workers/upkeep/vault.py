@@ -18,7 +18,7 @@ import pyarrow as pa
 import xxhash
 from pyarrow import fs
 
-from clickloom_featurestore.durable import sync
+from clickloom_featurestore.durable import decode_record, sync
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.reading.inputs import URL, without_secrets
 
@@ -42,10 +42,6 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     shape: dict[str, Any]
     impressions: int
     files: tuple[Entry, ...]
-
-
-class _Format(msgspec.Struct):
-    format: int
 
 
 def digest_of(source: IO[bytes], copy: IO[bytes] | None = None) -> str:
@@ -74,17 +70,8 @@ class Vault:
             return None
         with self._store.open_input_stream(path, None) as file:
             text = file.read()
-        try:
-            if (found := msgspec.json.decode(text, type=_Format).format) > FORMAT:
-                raise ClickloomError(
-                    f"The backup in {self.name} has format {found}, and this clickloom reads up "
-                    f"to {FORMAT}. Upgrade clickloom."
-                )
-            return msgspec.json.decode(text, type=Index)
-        except msgspec.DecodeError as error:
-            raise ClickloomError(
-                f"{self.name}/{INDEX} is damaged ({error}). Use another place, or delete that file."
-            ) from error
+        remedy = "Use another place, or delete that file."
+        return decode_record(text, Index, FORMAT, f"{self.name}/{INDEX}", remedy)
 
     def sizes(self) -> dict[str, int]:
         """Of the contents that are there, whole or not."""
