@@ -15,9 +15,9 @@ from clickloom_featurestore.families import AD_PART
 from clickloom_featurestore.features import Features, feature_views
 from clickloom_featurestore.keys import hash_fields
 from clickloom_featurestore.live_counters import read_counters
+from clickloom_featurestore.live_model import LiveModel
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import LiveModel
 from clickloom_featurestore.selection import KEYS, TEXT_FIELDS, Selection
 from clickloom_models.hashing import hash_strings
 from clickloom_models.jit import Array

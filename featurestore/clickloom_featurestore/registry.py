@@ -8,12 +8,10 @@ Replacing the index is the only commit. A folder that it does not name is what a
 left, and is overwritten or pruned later.
 """
 
-import logging
 import shutil
-import threading
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -29,10 +27,7 @@ if TYPE_CHECKING:
     from clickloom_models.click.model import ClickModel
 
 FORMAT = 1
-_CHECK_EVERY_S = 0.25
-_RETRY_EVERY_S = 5.0
 _Record = TypeVar("_Record", "Card", "Index")
-_log = logging.getLogger(__name__)
 
 
 class DataRange(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,6 +63,7 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     newest: int = 0  # Numbers are never reused, even after pruning.
     served: tuple[int, ...] = ()  # Those that went live and were not rolled back; the last is live.
     pinned: bool = False
+    withdrawn: int = 0  # Versions up to this one were fitted to features that have since changed.
     agreed: Listing | None = None  # In a cluster: the listing that was last adopted.
 
 
@@ -75,30 +71,59 @@ class Registry:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
+    def stored_versions(self) -> list[int]:
+        """Those that have a folder, whatever the index says."""
+        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
+
+    def index(self) -> Index:
+        """The index, or with none, one in which every stored version was live in turn."""
+        path = self.folder / "index.json"
+        if not path.exists():
+            stored = tuple(self.stored_versions())
+            if not path.exists():  # Else a first publish began meanwhile.
+                return Index(versions=stored, newest=max(stored, default=0), served=stored)
+        return _read(path, Index, "Delete it, and the newest model goes live.")
+
     def live_version(self) -> int | None:
-        served = self._index().served
+        served = self.index().served
         return served[-1] if served else None
 
     def versions(self) -> list[int]:
         """Oldest first."""
-        return list(self._index().versions)
+        return list(self.index().versions)
 
     def pinned(self) -> bool:
-        return self._index().pinned
+        return self.index().pinned
 
     def fallbacks(self) -> list[int]:
         """The live version, then those that were live before it, the latest first."""
-        return list(reversed(self._index().served))
+        return list(reversed(self.index().served))
 
     def card(self, version: int) -> Card:
-        self._require(version, self._index())
+        self._require(version, self.index())
         return _read(self.folder / str(version) / "card.json", Card, "Train a new model.")
+
+    def model_file(self, version: int) -> Path:
+        return self.folder / str(version) / "model.npz"
 
     def load(self, version: int) -> "ClickModel":
         from clickloom_models.click.model import ClickModel
 
-        self._require(version, self._index())
-        return ClickModel.load(self.folder / str(version) / "model.npz")
+        self._require(version, self.index())
+        return ClickModel.load(self.model_file(version))
+
+    def verify(self, version: int) -> None:
+        """Check a model's file against its checksums, without loading it."""
+        path = self.model_file(version)
+        try:
+            with zipfile.ZipFile(path) as archive:
+                for name in archive.namelist():
+                    archive.read(name)
+        except Exception as error:  # zipfile and zlib each fail in several ways of their own
+            raise ClickloomError(
+                f"{path} is damaged or missing ({error}), so a reader that starts serves an "
+                "earlier model, or none. Roll back, or train a new one."
+            ) from error
 
     def publish(
         self,
@@ -153,9 +178,14 @@ class Registry:
             self._commit(replace(index, pinned=False))
 
     def withdraw(self) -> None:
-        """Leave no version live."""
+        """The features have changed: no version so far is live, or can be again.
+
+        A cluster's listing is forgotten, so that a copy of this state cannot later roll one back.
+        """
         with self._locked() as index:
-            self._commit(replace(index, served=(), pinned=False))
+            self._commit(
+                Index(versions=index.versions, newest=index.newest, withdrawn=index.newest)
+            )
 
     def prune(self, keep: int) -> list[int]:
         """Remove all but the newest `keep` versions, the live one and its fallback."""
@@ -163,7 +193,7 @@ class Registry:
             kept = {*index.versions[::-1][:keep], *index.served[-2:]}
             served = tuple(version for version in index.served if version in kept)
             self._commit(replace(index, versions=tuple(sorted(kept)), served=served))
-            for version in set(self._folders()) - kept:
+            for version in set(self.stored_versions()) - kept:
                 shutil.rmtree(self.folder / str(version))
             for draft in self.folder.glob(".*.draft"):
                 draft.unlink()
@@ -171,6 +201,11 @@ class Registry:
 
     def _serving(self, version: int, index: Index) -> Index:
         self.load(version)  # A damaged model must not go live.
+        if version <= index.withdrawn and version not in index.served:
+            raise ClickloomError(
+                f"Model {version} was fitted to the features from before `clickloom rebuild`, and "
+                "would misread today's. Choose a later version, or run `clickloom train`."
+            )
         earlier = index.served[: index.served.index(version)] if version in index.served else None
         return replace(index, served=(*(index.served if earlier is None else earlier), version))
 
@@ -179,18 +214,6 @@ class Registry:
             raise ClickloomError(
                 f"There is no model version {version}. `clickloom models list` shows those kept."
             )
-
-    def _folders(self) -> list[int]:
-        return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
-
-    def _index(self) -> Index:
-        """The index, or with none, one in which every stored version was live in turn."""
-        path = self.folder / "index.json"
-        if not path.exists():
-            stored = tuple(self._folders())
-            if not path.exists():  # Else a first publish began meanwhile.
-                return Index(versions=stored, newest=max(stored, default=0), served=stored)
-        return _read(path, Index, "Delete it, and the newest model goes live.")
 
     def _commit(self, index: Index) -> None:
         write_record(self.folder / "index.json", index)
@@ -201,8 +224,8 @@ class Registry:
         self.folder.mkdir(parents=True, exist_ok=True)
         with exclusive(self.folder / "lock"):
             if not (self.folder / "index.json").exists():
-                self._commit(self._index())
-            yield self._index()
+                self._commit(self.index())
+            yield self.index()
 
 
 def _plain(value: Any) -> Any:
@@ -215,63 +238,3 @@ def _read(path: Path, kind: type[_Record], remedy: str) -> _Record:
         return decode_record(path.read_bytes(), kind, FORMAT, path, remedy)
     except OSError as error:
         raise ClickloomError(f"{path} is damaged ({error}). {remedy}") from error
-
-
-class LiveModel:
-    """The model to serve now, for any number of threads."""
-
-    def __init__(self, folder: Path, clock: Callable[[], float] = time.monotonic) -> None:
-        self._registry = Registry(folder)
-        self._clock = clock
-        self._lock = threading.Lock()
-        self._current: tuple[int, ClickModel] | None = None
-        self._inode = 0  # of the current model's file
-        self._check_at = float("-inf")
-        self._retry_at: dict[int, float] = {}
-
-    def current(self) -> "tuple[int, ClickModel] | None":
-        # While one thread loads a new model, the others go on with the old one.
-        if self._clock() >= self._check_at and self._lock.acquire(blocking=self._current is None):
-            try:
-                if self._clock() >= self._check_at:
-                    self._refresh()
-                    self._check_at = self._clock() + _CHECK_EVERY_S
-            finally:
-                self._lock.release()
-        return self._current
-
-    def _refresh(self) -> None:
-        from clickloom_models.click.model import ClickModel
-
-        for version in self._candidates():
-            path = self._registry.folder / str(version) / "model.npz"
-            inode = self._inode
-            with suppress(OSError):
-                inode = path.stat().st_ino
-            is_current = self._current and self._current[0] == version
-            if is_current and inode == self._inode:
-                return
-            if self._may_try(version):
-                try:
-                    self._current, self._inode = (version, ClickModel.load(path)), inode
-                    return
-                except ClickloomError as error:
-                    self._failed(version, error)
-            if is_current:
-                return
-
-    def _candidates(self) -> list[int]:
-        try:
-            return self._registry.fallbacks()
-        except ClickloomError as error:
-            if self._may_try(0):
-                self._failed(0, error)
-            return [] if self._current else self._registry._folders()[::-1]
-
-    def _may_try(self, version: int) -> bool:
-        return self._clock() >= self._retry_at.get(version, float("-inf"))
-
-    def _failed(self, version: int, error: ClickloomError) -> None:
-        """Warn, and leave this version alone for a while. Version 0 stands for the index."""
-        _log.warning("%s", error)
-        self._retry_at[version] = self._clock() + _RETRY_EVERY_S

@@ -1,4 +1,5 @@
 import itertools
+import shutil
 import subprocess
 import sys
 import threading
@@ -9,11 +10,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clickloom_featurestore.registry import DataRange, LiveModel, Registry
+from clickloom_featurestore.live_model import LiveModel
+from clickloom_featurestore.registry import DataRange, Registry
 from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.errors import ClickloomError
 from clickloom_models.units import Duration
+from clickloom_workers.cluster.registry_replica import RegistryReplica
 from tests.models.click.market import market
 
 DATA = DataRange(first_us=1, last_us=2, rows=300, clicks=60)
@@ -124,6 +127,52 @@ def test_deleting_a_damaged_index_recovers_as_the_error_says(registry, publish):
     (registry.folder / "index.json").unlink()
     assert registry.live_version() == 2
     publish()
+
+
+def test_withdrawn_model_stops_serving_and_cannot_come_back(registry, publish):
+    publish(2)
+    running = reader(registry)
+    assert running.current()[0] == 2
+    registry.withdraw()
+    assert running.current() is None
+    publish()
+    for action in (registry.rollback, registry.pin):
+        with pytest.raises(ClickloomError, match="before `clickloom rebuild`"):
+            action(2)
+    assert running.current()[0] == registry.rollback(3) == 3
+
+
+def test_model_keeps_serving_while_its_folder_is_away_in_a_swap(registry, publish, tmp_path):
+    publish()
+    running = reader(registry)
+    running.current()
+    registry.folder.rename(tmp_path / "outgoing")
+    assert running.current()[0] == 1
+
+
+def test_index_of_a_newer_format_is_not_called_damaged(registry, publish):
+    publish()
+    (registry.folder / "index.json").write_text('{"format": 2, "served": "other"}')
+    with pytest.raises(ClickloomError, match="Upgrade clickloom"):
+        registry.live_version()
+
+
+def test_copy_from_before_a_new_cluster_does_not_roll_its_model_back(registry, publish, tmp_path):
+    def sync(folder, shared):
+        sent = []
+        RegistryReplica(folder).sync(shared, packages, lambda *each: not sent.append(each))
+        packages.update(sent[0][1] if sent else {})
+        return sent[0][0] if sent else shared
+
+    packages = {}
+    publish()
+    sync(registry.folder, None)
+    registry.withdraw()  # a rebuild, before the cluster takes a new name
+    publish()
+    restored = shutil.copytree(registry.folder, tmp_path / "restored")
+    publish()
+    assert sync(restored, sync(registry.folder, None)).served == (2, 3)
+    assert Registry(restored).live_version() == 3
 
 
 def test_rolling_back_to_a_damaged_model_is_refused(registry, publish):

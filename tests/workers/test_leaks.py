@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from clickloom_featurestore.history import open_history
-from clickloom_featurestore.registry import LiveModel
+from clickloom_featurestore.live_model import LiveModel
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.metrics import auc_difference
 from clickloom_workers.jobs.ingest import ingest

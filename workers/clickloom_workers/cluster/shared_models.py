@@ -13,9 +13,9 @@ import msgspec
 
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import Listing
-from clickloom_featurestore.registry_replica import RegistryReplica
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.compacted import CompactedTopic
+from clickloom_workers.cluster.registry_replica import RegistryReplica
 from clickloom_workers.cluster.topics import Names
 
 _LISTING = b"listing"

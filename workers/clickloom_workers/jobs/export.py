@@ -13,8 +13,8 @@ from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.durable import replacing
 from clickloom_featurestore.families import text_fields
 from clickloom_featurestore.history import History, open_history
+from clickloom_featurestore.live_model import LiveModel
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import LiveModel
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
 

@@ -8,8 +8,9 @@ import numpy as np
 
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.live_model import LiveModel
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import LiveModel, Registry
+from clickloom_featurestore.registry import Registry
 from clickloom_models import metrics
 from clickloom_models.click.model import ClickModel
 from clickloom_models.click.sources import CLOCK
