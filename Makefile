@@ -1,4 +1,6 @@
 PYTHON ?= python3
+JOBS ?= 3
+FAULTS ?= 200
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
@@ -18,8 +20,10 @@ install: .venv/installed
 demo: install
 	$(BIN)/clickloom demo
 
+# The tests start hundreds of processes, which should not each compile the modules again.
 test: .venv/installed-dev
-	$(BIN)/python -m pytest
+	PYTHONDONTWRITEBYTECODE= OPENBLAS_NUM_THREADS=1 OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest -n $(JOBS) --dist loadgroup --no-loadscope-reorder
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -31,7 +35,7 @@ kafka: .venv/installed-dev
 	$(BIN)/python -m infra.broker
 
 faults: .venv/installed-dev
-	$(BIN)/python -m tests.workers.cluster.faults --faults 200
+	$(BIN)/python -m tests.workers.cluster.faults --faults $(FAULTS)
 
 # What the benchmarks compare with, kept apart from our own dependencies.
 peers:

@@ -30,6 +30,8 @@ _HEAP = "-Xmx512m"
 _QUICK_START = ("-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1")
 _CLUSTER_ID = "Y2xpY2tsb29tLWJyb2tlcg"
 _TIMEOUT_SECONDS = 180
+# A killed broker may not register again until its session has run out.
+QUICK_RESTART = {"broker.heartbeat.interval.ms": 500, "broker.session.timeout.ms": 3000}
 _PROPERTIES = {
     "process.roles": "broker,controller",
     "node.id": 1,
@@ -41,6 +43,9 @@ _PROPERTIES = {
     "transaction.state.log.replication.factor": 1,
     "transaction.state.log.min.isr": 1,
     "log.cleaner.dedupe.buffer.size": 8 << 20,
+    # So that a failover takes seconds.
+    "group.min.session.timeout.ms": 1000,
+    "transaction.abort.timed.out.transaction.cleanup.interval.ms": 500,
 }
 
 Properties = Mapping[str, object]

@@ -1,24 +1,35 @@
+import gc
 import gzip
 import json
-import os
-import subprocess
 import sys
 import time
 from itertools import count
 from pathlib import Path
 
+import hypothesis
 import pytest
 
 from clickloom_featurestore.project import Project
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
-from tests.infra.broker_fixture import broker  # noqa: F401
+from tests.infra.broker_fixture import broker, pytest_xdist_setupnodes  # noqa: F401
+from tests.processes import Process, run
+from tests.scheduling import pytest_collection_modifyitems  # noqa: F401
 
 pytest.register_assert_rewrite("tests.verify")
+# A busy machine, or a kernel that is being compiled, is no failure.
+hypothesis.settings.register_profile(
+    "patient", deadline=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
+)
+hypothesis.settings.load_profile("patient")
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 COMMAND = [sys.executable, "-m", "clickloom_workers"]
 SMALL = {"counters.memory": "16MiB", "join.memory": "48MiB", "embedding.capacity": 8192}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks all the libraries
 
 
 def public_data(name):
@@ -47,19 +58,13 @@ def new_project(folder, settings=None):
 
 def clickloom(folder, *arguments, check=True, environment=None):
     """Run the command in a process of its own."""
-    result = subprocess.run(
-        [*COMMAND, "-C", str(folder), *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        env=os.environ | (environment or {}),
-        timeout=300,
-    )
+    result = run(["clickloom", "-C", folder, *arguments], environment=environment)
     assert "Traceback" not in result.stderr, result.stderr
     assert result.returncode == 0 or not check, result.stderr
     return result
 
 
-def wait_until(condition, seconds=90, every_s=0.02):
+def wait_until(condition, seconds=180, every_s=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "the condition never held"
@@ -79,7 +84,7 @@ def start():
     processes = []
 
     def start(folder, *arguments):
-        processes.append(subprocess.Popen([*COMMAND, "-C", str(folder), *map(str, arguments)]))
+        processes.append(Process(["clickloom", "-C", folder, *arguments]))
         return processes[-1]
 
     yield start

@@ -8,6 +8,9 @@ import unicodedata
 from bisect import bisect_right
 from collections import defaultdict
 from datetime import datetime
+from functools import cached_property
+
+import numpy as np
 
 AD_FIELDS = [
     "title",
@@ -79,33 +82,42 @@ class Reference:
         self.settings, self.families = settings, settings.families
         self.impressions = join(events, settings.join.window.us, settings.join.skew.us)
         self.newest_us = max(max(i["time_us"], i.get("click_us", 0)) for i in self.impressions)
-        self._by_key = defaultdict(list)
-        for impression in self.impressions:
-            for name in self.families:
-                self._by_key[self.key(name, impression)].append(impression)
+        self._times_us = np.array([i["time_us"] for i in self.impressions])
+        self._clicks_us = np.array([i.get("click_us", math.inf) for i in self.impressions])
+        firsts = settings.counters.positions
+        self._slots = np.array([bisect_right(firsts, i["position"]) - 1 for i in self.impressions])
         self._rates = {}
 
     def key(self, family, row):
         parts = [field_value(row, field) for field in self.families[family].fields]
         return None if None in parts else (family, *parts)
 
-    def sums(self, impressions, before_us, now_us, half_life_us):
+    @cached_property
+    def _by_key(self):
+        """The numbers of each key's impressions."""
+        fields = {field for family in self.families.values() for field in family.fields}
+        values = {field: [field_value(row, field) for row in self.impressions] for field in fields}
+        found = defaultdict(list)
+        for name, family in self.families.items():
+            columns = (values[field] for field in family.fields)
+            for number, parts in enumerate(zip(*columns, strict=True)):
+                found[name, *parts].append(number)
+        return found
+
+    def sums(self, numbers, before_us, now_us, half_life_us):
         """Decayed impressions and clicks for each position slot."""
-        slots = self.settings.counters.positions
-        shown, clicked = [0.0] * len(slots), [0.0] * len(slots)
-        for impression in impressions:
-            if impression["time_us"] < before_us:
-                age = (now_us - impression["time_us"]) / half_life_us if half_life_us else 0
-                slot = bisect_right(slots, impression["position"]) - 1
-                shown[slot] += 0.5**age
-                if impression.get("click_us", math.inf) < before_us:
-                    clicked[slot] += 0.5**age
-        return shown, clicked
+        numbers = np.asarray(numbers, int)
+        numbers = numbers[self._times_us[numbers] < before_us]
+        shown = 0.5 ** ((now_us - self._times_us[numbers]) / (half_life_us or math.inf))
+        clicked = shown * (self._clicks_us[numbers] < before_us)
+        slots, count = self._slots[numbers], len(self.settings.counters.positions)
+        return [np.bincount(slots, weights, count).tolist() for weights in (shown, clicked)]
 
     def rates(self, before_us, now_us):
         if before_us not in self._rates:
             half_life_us = self.settings.counters.half_life.us
-            shown, clicked = self.sums(self.impressions, before_us, now_us, half_life_us)
+            every = np.arange(len(self.impressions))
+            shown, clicked = self.sums(every, before_us, now_us, half_life_us)
             self._rates[before_us] = [
                 c / i if i else 0 for c, i in zip(clicked, shown, strict=True)
             ]
@@ -116,9 +128,8 @@ class Reference:
         before_us, now_us = (math.inf, self.newest_us) if at_us is None else (at_us, at_us)
         prior, rates, found = self.settings.counters.prior_clicks, self.rates(before_us, now_us), {}
         for name, family in self.families.items():
-            key = self.key(name, row)
-            impressions = self._by_key.get(key, []) if key else []
-            shown, clicked = self.sums(impressions, before_us, now_us, family.half_life.us)
+            numbers = self._by_key.get(self.key(name, row), [])
+            shown, clicked = self.sums(numbers, before_us, now_us, family.half_life.us)
             expected = sum(count * rate for count, rate in zip(shown, rates, strict=True))
             values = {
                 "coec": (sum(clicked) + prior) / (expected + prior)

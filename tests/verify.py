@@ -1,9 +1,9 @@
 """Checks of a project's state against the reference, apart from the code that built it."""
 
 import random
+from itertools import compress
 
 import numpy as np
-import pytest
 
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.log.reader import open_log
@@ -76,6 +76,6 @@ def _assert_same(features, expected, columns):
         found = dict(
             zip(features.names, np.asarray(features.values)[:, column].tolist(), strict=True)
         )
-        assert {name: found[name] for name in values} == pytest.approx(
-            values, rel=1e-7, nan_ok=True
-        )
+        pairs = np.array([(found[name], value) for name, value in values.items()])
+        same = np.isclose(*pairs.T, rtol=1e-7, atol=1e-12, equal_nan=True)
+        assert not {name: (found[name], values[name]) for name in compress(values, ~same)}

@@ -5,7 +5,7 @@ from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient, ConfigResource
 
 from clickloom_models.errors import ClickloomError
-from infra.broker import local_broker, running_broker
+from infra.broker import QUICK_RESTART, local_broker, running_broker
 from tests.infra.broker_fixture import or_skip
 from tests.infra.topics import read_topic
 
@@ -53,7 +53,7 @@ def test_aborted_transaction_is_written_but_hidden(broker):
 
 
 def test_killed_broker_restarts_with_its_records_and_properties():
-    with or_skip(local_broker({"message.max.bytes": 54321})) as broker:
+    with or_skip(local_broker(QUICK_RESTART | {"message.max.bytes": 54321})) as broker:
         topic = broker.create_topic(1)
         produce(broker, topic, [b"before"])
         broker.kill()

@@ -11,6 +11,7 @@ from feast.data_format import ParquetFormat
 from feast.on_demand_feature_view import on_demand_feature_view
 from feast.types import Float64, Int64
 
+from clickloom_featurestore.feast_plugin.store_config import with_inner
 from clickloom_featurestore.feast_plugin.views import definitions
 from tests.featurestore.feast_plugin.test_offline_store import START, assert_close, at
 from tests.featurestore.feast_plugin.test_online_store import (
@@ -183,3 +184,13 @@ def test_materializing_writes_raw_keys_and_refreshes_idle_ones(on_redis, store_o
     stock.materialize_incremental(LATER, ["query_stats", "advertiser_stats"])
     found = stock.get_online_features(refs, rows).to_dict()
     assert (found["query_impressions"], found["advertiser_impressions"]) == ([2, 2], [2, 2])
+
+
+def test_latest_rows_can_be_pulled_by_position_as_feasts_offline_server_does(team):
+    _, store = team({"type": "sqlite", "path": "online.db"})
+    stock = with_inner(store.config, "online")  # or our views, being live, give no rows
+    for view, name, total in (("budgets", "budget", 80), ("ad_stats", "ad_impressions", 3)):
+        source = store.get_feature_view(view).batch_source
+        request = stock, source, ["ad_id"], [name], "event_timestamp", None, START, LATER
+        job = store.provider.offline_store.pull_latest_from_table_or_query(*request)
+        assert job.to_df()[name].sum() == total

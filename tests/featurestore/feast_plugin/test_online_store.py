@@ -229,7 +229,7 @@ def test_threads_and_forked_children_get_the_values_of_one_thread(trained, servi
     for process in children:
         process.start()
     for process in children:
-        process.join(60)
+        process.join(120)
         process.kill()
     assert [process.exitcode for process in children] == [0, 0]
 
@@ -243,7 +243,7 @@ def test_a_child_forked_while_a_thread_loads_the_model_still_gets_one(trained):
     process = multiprocessing.get_context("fork").Process(target=child)
     with reader.model._lock:
         process.start()
-    process.join(10)
+    process.join(120)
     process.kill()
     assert process.exitcode == 0
 

@@ -1,9 +1,7 @@
 import http.client
 import json
-import subprocess
-import sys
+import os
 from contextlib import contextmanager
-from pathlib import Path
 
 import pytest
 from feast import FeatureStore
@@ -15,9 +13,9 @@ from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
 from infra.redis_server import HOST, free_port, wait_for_port
 from tests.conftest import new_project
+from tests.processes import Process, run
 from tests.trained import keys_of
 
-FEAST = str(Path(sys.executable).with_name("feast"))
 OWN_VIEW = """
 from feast import Field
 from feast.on_demand_feature_view import on_demand_feature_view
@@ -32,7 +30,7 @@ def doubled(inputs: dict) -> dict:
 
 
 def feast(folder, *arguments):
-    result = subprocess.run([FEAST, "-c", folder, *arguments], capture_output=True, text=True)
+    result = run(["feast", "-c", folder, *arguments])
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
 
@@ -40,8 +38,8 @@ def feast(folder, *arguments):
 @contextmanager
 def feast_server(folder, *arguments):
     port = free_port()
-    command = [FEAST, "-c", folder, *arguments, "--host", HOST, "--port", str(port)]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
+    command = ["feast", "-c", folder, *arguments, "--host", HOST, "--port", str(port)]
+    with Process(command, stdout=os.devnull) as process:
         try:
             wait_for_port(port, process)
 
@@ -58,6 +56,7 @@ def feast_server(folder, *arguments):
             yield ask
         finally:
             process.terminate()
+            process.wait()
 
 
 def test_views_follow_the_families_and_have_descriptions(tmp_path, capfd):

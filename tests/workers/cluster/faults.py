@@ -1,6 +1,6 @@
 """A seeded storm of faults on a running cluster, and then a check of every replica.
 
-The tests run a short one. `python -m tests.workers.cluster.faults --faults 200` runs a long one.
+`make faults` runs 200 faults. CI runs `make faults FAULTS=11`, which is one of each kind.
 """
 
 import argparse
@@ -21,12 +21,12 @@ from confluent_kafka.admin import AdminClient, NewPartitions
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
-from infra.broker import local_broker
+from infra.broker import QUICK_RESTART, local_broker
 from tests.conftest import new_project, read_events, wait_until, write_lines
 from tests.infra.topics import kafka_settings
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches, logged_impressions
-from tests.workers.cluster.hosts import BROKER, Host
+from tests.workers.cluster.hosts import Host
 
 TIMEOUT_S = 3
 # Small tables, so that there is nearly always a fold or an eviction to interrupt.
@@ -214,7 +214,7 @@ def main():
     arguments = parser.parse_args()
     folder = Path(tempfile.mkdtemp(prefix="clickloom-faults-"))
     print(f"Working in {folder}, which is kept if the run fails.", flush=True)
-    with local_broker(BROKER) as broker:
+    with local_broker(QUICK_RESTART) as broker:
         done = run(folder, broker, arguments.seed, arguments.faults)
     shutil.rmtree(folder)
     print(f"Every replica equals the reference after {done.total()} faults: {dict(done)}")

@@ -10,14 +10,6 @@ import psutil
 from clickloom_featurestore.log.manifest import read_manifest
 from tests.conftest import COMMAND, new_project
 
-# So that a failover takes seconds.
-BROKER = {
-    "broker.heartbeat.interval.ms": 500,
-    "broker.session.timeout.ms": 3000,
-    "group.min.session.timeout.ms": 1000,
-    "transaction.abort.timed.out.transaction.cleanup.interval.ms": 500,
-}
-
 
 class Host:
     def __init__(self, folder, settings, *arguments):
@@ -58,4 +50,4 @@ class Host:
 
     def stop(self):
         self.process.terminate()
-        assert self.process.wait(60) in (0, -signal.SIGTERM), self.errors  # the latter in start-up
+        assert self.process.wait(120) in (0, -signal.SIGTERM), self.errors  # the latter in start-up

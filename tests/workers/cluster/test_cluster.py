@@ -15,14 +15,12 @@ from clickloom_workers.jobs.worker import run_worker
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
 from clickloom_workers.upkeep.backup import backup
-from infra.broker import local_broker
 from tests.conftest import read_events, wait_until, write_lines
-from tests.infra.broker_fixture import or_skip
 from tests.infra.topics import produce_lines
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches
-from tests.workers.cluster import faults
-from tests.workers.cluster.hosts import BROKER
+
+QUICK_FAILOVER = {"cluster.timeout": "4s"}
 
 
 def wait_for(host, reference):
@@ -32,18 +30,13 @@ def wait_for(host, reference):
     )
 
 
-def test_every_replica_equals_the_reference_after_one_fault_of_each_kind(tmp_path):
-    with or_skip(local_broker(BROKER)) as broker:
-        assert set(faults.run(tmp_path, broker, 1, len(faults.FAULTS))) == set(faults.FAULTS)
-
-
-def test_backfill_then_one_worker_then_a_cluster_then_a_restored_replica(
+def test_backfill_then_one_worker_then_a_cluster_then_a_restored_replica_and_a_kill(
     cluster, broker, market_events, tmp_path
 ):
     def produce(events):
         produce_lines(broker, ((cluster.topic, json.dumps(event)) for event in events))
 
-    first = cluster.host()
+    first = cluster.host(settings=QUICK_FAILOVER)
     ingest(first.project, [write_lines(tmp_path / "backfill.jsonl", market_events[:4000])])
     produce(market_events[3000:6000])
     assert run_worker(first.project, Event(), until_caught_up=True).duplicates == 1000
@@ -59,7 +52,10 @@ def test_backfill_then_one_worker_then_a_cluster_then_a_restored_replica(
     backup(first.project, tmp_path / "backup")
     second = cluster.host("--role", "store", settings={"cluster.backup": str(tmp_path / "backup")})
     second.start()
-    produce(market_events[9000:])
+    produce(market_events[9000:11_000])
+    first.kill()  # with events on their way
+    first.start()
+    produce(market_events[11_000:])
     reference = Reference(market_events, first.project.settings)
     for host in (second, first):
         wait_for(host, reference)

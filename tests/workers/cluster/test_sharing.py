@@ -15,11 +15,11 @@ import psutil
 import pytest
 
 from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.live_model import LiveModel
 from clickloom_featurestore.matrix import MatrixReader, MatrixWriter
 from clickloom_featurestore.matrix_feed import MatrixFeed
 from clickloom_featurestore.matrix_snapshots import list_snapshots
-from clickloom_featurestore.registry import DataRange, Listing, LiveModel, Registry
-from clickloom_featurestore.registry_replica import merge
+from clickloom_featurestore.registry import DataRange, Listing, Registry
 from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.embedding.options import EmbeddingOptions
@@ -31,24 +31,17 @@ from clickloom_workers.cluster.background import in_background
 from clickloom_workers.cluster.compacted import CompactedTopic
 from clickloom_workers.cluster.hogwild import Hogwild
 from clickloom_workers.cluster.membership import Membership
+from clickloom_workers.cluster.registry_replica import merge
 from clickloom_workers.cluster.topics import Names, ensure_topics
 from clickloom_workers.jobs.ingest import ingest
-from infra.broker import running_broker
 from tests.conftest import new_project, wait_until, write_lines
-from tests.infra.broker_fixture import or_skip
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.models.click.market import market
 from tests.verify import logged_impressions
-from tests.workers.cluster.hosts import BROKER, Host
+from tests.workers.cluster.hosts import Host
 
 # A message holds 54 of these rows, so the ring has 19 keys.
 WIDE = EmbeddingOptions(capacity=512, dimension=1024, optimizer="rda", min_count=1)
-
-
-@pytest.fixture(scope="module")
-def broker():
-    with or_skip(running_broker(BROKER)) as started:
-        yield started
 
 
 @pytest.fixture
@@ -161,12 +154,12 @@ def test_helper_killed_in_a_lesson_is_replaced_and_its_rows_are_still_learned(
 
     training = Thread(target=hogwild.train, args=(12_000, ()), daemon=True)
     training.start()
-    victim = wait_until(mapping, 60, 0.005)[0]
+    victim = wait_until(mapping, every_s=0.005)[0]
     victim.kill()
     assert matrix.cursor == 0
-    training.join(60)
+    training.join(180)
     assert matrix.cursor == 12_000 and matrix.trained_until_us == alone.trained_until_us
-    wait_until(lambda: len(helpers() - {victim}) == 2, 10)
+    wait_until(lambda: len(helpers() - {victim}) == 2)
     state, used = matrix.model.state, len(matrix.model)
     assert np.isfinite(state.vectors[:used]).all() and len(set(state.words[:used])) == used
     assert len(np.intersect1d(state.words[:used], alone.state.words)) > 0.97 * len(alone)
@@ -221,25 +214,25 @@ def test_models_converge_when_hosts_publish_at_once_and_the_topic_stays_bounded(
     with ExitStack() as running:
         for project in projects[:2]:
             running.enter_context(in_background(stop, shared_models.share_models, project, stop))
-        wait_until(lambda: serving(2) == {(1, 1.0)}, 30)
+        wait_until(lambda: serving(2) == {(1, 1.0)})
     assert publish(first, 2.0) == publish(second, 3.0) == 2
-    wait_until(lambda: serving(2) == {(2, 2.0), (2, 3.0)}, 5)
+    wait_until(lambda: serving(2) == {(2, 2.0), (2, 3.0)})
     stop.clear()
     for project in projects[:2]:
         resources.enter_context(in_background(stop, shared_models.share_models, project, stop))
-    wait_until(lambda: serving(2) in ({(3, 2.0)}, {(3, 3.0)}), 30)
+    wait_until(lambda: serving(2) in ({(3, 2.0)}, {(3, 3.0)}))
     second.rollback()
-    wait_until(lambda: serving(2) == {(2, 5.0 - first.load(3).bias)}, 30)
+    wait_until(lambda: serving(2) == {(2, 5.0 - first.load(3).bias)})
     first.pin()
-    wait_until(second.pinned, 30)
+    wait_until(second.pinned)
     publish(second, 4.0), publish(second, 5.0), second.prune(1)
-    wait_until(lambda: first.versions() == [1, 2, 5], 30)
+    wait_until(lambda: first.versions() == [1, 2, 5])
     resources.enter_context(in_background(stop, shared_models.share_models, projects[2], stop))
-    wait_until(lambda: late.versions() == [1, 2, 5] and len(serving(3)) == 1, 30)
+    wait_until(lambda: late.versions() == [1, 2, 5] and len(serving(3)) == 1)
     assert late.pinned() and late.live_version() == 2 and late.card(5) == second.card(5)
     shared = projects[0].settings
     with closing(CompactedTopic(shared, Names.of(shared).models, stop)) as topic:
-        keys = [key for key, value in wait_until(topic.read, 30).items() if value]
+        keys = [key for key, value in wait_until(topic.read).items() if value]
     assert len({key.split(b"/")[0] for key in keys}) == 3 + 1 < len(keys)
 
 
@@ -251,8 +244,8 @@ def test_writer_is_fenced_by_a_later_claim_and_by_losing_its_place(tmp_path, set
         resources.enter_context(closing(CompactedTopic(settings, name, stop))) for _ in "ab"
     )
     with closing(Membership(settings, name, {name})) as member:
-        wait_until(lambda: member.changed() and member.partitions, 30)
-        wait_until(lambda: old.claim() is not None, 30)
+        wait_until(lambda: member.changed() and member.partitions)
+        wait_until(lambda: old.claim() is not None)
         assert old.write([(b"1", b"held")], member.proof)
         assert new.claim() == {b"1": b"held"}
         assert not old.write([(b"2", b"fenced")], member.proof)
@@ -283,20 +276,22 @@ def test_matrix_is_carried_over_followed_and_taken_over_without_a_row_lost(
     def send(events, then):
         until_us = matrix(store).trained_until_us
         produce_lines(broker, [(topic, json.dumps(event)) for event in events])
-        wait_until(lambda: matrix(store).trained_until_us > until_us, 60, 0.2)
-        wait_until(lambda: rows_of(matrix(store)) == rows_of(matrix(then)), 60, 0.2)
+        wait_until(lambda: matrix(store).trained_until_us > until_us, every_s=0.2)
+        wait_until(lambda: rows_of(matrix(store)) == rows_of(matrix(then)), every_s=0.2)
 
     leader.start(), store.start()
-    wait_until(lambda: rows_of(matrix(store)) == carried, 90, 0.2)
+    wait_until(lambda: rows_of(matrix(store)) == carried, every_s=0.2)
     send(market_events[third : 2 * third], then=leader)
     leader.signal(signal.SIGSTOP)
     heir.start()  # its log is behind the cursor, and it has no matrix
     send(market_events[2 * third :], then=heir)
-    wait_until(lambda: store.tallies.impressions == 12_000, 60)
+    wait_until(lambda: store.tallies.impressions == 12_000)
     late_us = logged_impressions(store.project)["time_us"].sort()[9500]
-    wait_until(lambda: matrix(store).trained_until_us >= late_us, 60, 0.2)
+    wait_until(lambda: matrix(store).trained_until_us >= late_us, every_s=0.2)
     leader.signal(signal.SIGCONT)
-    wait_until(lambda: len({str(rows_of(matrix(h))) for h in (leader, store, heir)}) == 1, 60, 0.5)
+    wait_until(
+        lambda: len({str(rows_of(matrix(h))) for h in (leader, store, heir)}) == 1, every_s=0.5
+    )
     for host in (leader, store, heir):
         started_s = time.monotonic()
         host.stop()
