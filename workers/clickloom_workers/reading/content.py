@@ -12,18 +12,16 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import IO, Any
 
-import numpy as np
 import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.reading.inputs import Input
+from clickloom_workers.reading.json_arrays import one_record_a_line
 from clickloom_workers.reading.limits import MAX_RECORD_BYTES
-from clickloom_workers.reading.outline import break_into_lines
 from clickloom_workers.reading.parquet import parquet_lines
 
 CHUNK_BYTES = 8 << 20
@@ -161,7 +159,7 @@ def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Co
 
     head = _head(file).removeprefix(codecs.BOM_UTF8)
     if (is_array := _JSON_ARRAY.match(head)) or _INDENTED_OBJECT.match(head):
-        file, unit = stored(_json_lines(file, record_depth=int(bool(is_array)))), "record"
+        file, unit = stored(one_record_a_line(_blocks(file), is_array=bool(is_array))), "record"
     elif b"\r" in head.rstrip() and b"\n" not in head:
         file = stored(block.replace(b"\r", b"\n") for block in _blocks(file))
     is_json = unit != "line" or head.lstrip().startswith(b"{") or _is_mostly_json(head)
@@ -180,13 +178,3 @@ def _head(file: IO[bytes]) -> bytes:
 
 def _blocks(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
     return iter(partial(file.read, _BLOCK_BYTES), b"")
-
-
-def _json_lines(file: IO[bytes], record_depth: int) -> Iterator[bytes]:
-    state, out = np.zeros(4, np.int64), np.empty(2 * _BLOCK_BYTES, np.uint8)
-    blocks = _blocks(file)
-    for block in chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks):
-        size = break_into_lines(np.frombuffer(block, np.uint8), record_depth, state, out)
-        yield out[:size].tobytes()
-    if state[0]:
-        raise EOFError("its brackets do not close")
