@@ -3,10 +3,12 @@
 import msgspec
 
 from clickloom_featurestore.durable import read_hint, write_record
+from clickloom_featurestore.log.manifest import Manifest
 from clickloom_featurestore.project import Project
 
 FORMAT = 1
 _FILE = "labels.json"
+_LAST_MINUTES_US = 120_000_000  # a stretch takes in the minute before its first
 
 
 class Stretch(msgspec.Struct, frozen=True):
@@ -26,8 +28,19 @@ class Labels(msgspec.Struct, frozen=True, kw_only=True):
 
     @property
     def outage(self) -> Stretch | None:
-        """The stretch that is still going on."""
+        """The stretch that reaches the newest label. `click_outage` says if it is a real one."""
         return next((each for each in self.unlabelled if each.stop_us >= self.closed_us), None)
+
+
+def click_outage(labels: Labels, manifest: Manifest) -> Stretch | None:
+    """The ongoing stretch, unless the log merely ends before its last minute's clicks have come."""
+    if (stretch := labels.outage) is None:
+        return None
+    shown_us, clicked_us = (
+        max((segment.max_us for segment in manifest.table(table).segments), default=0)
+        for table in ("impressions", "clicks")
+    )
+    return None if shown_us - _LAST_MINUTES_US < stretch.start_us <= clicked_us else stretch
 
 
 def read_labels(project: Project) -> Labels:

@@ -3,6 +3,7 @@
 import json
 import logging
 import socket
+import subprocess
 import sys
 from threading import Event
 from urllib.error import HTTPError
@@ -99,6 +100,15 @@ def test_child_process_logs_its_crash_as_json(capfd):
     with pytest.raises(ClickloomError), Children(1, stop, divmod, 0):
         wait_until(stop.is_set)
     assert "TypeError" in json.loads(capfd.readouterr().err)["traceback"]
+
+
+def test_crash_in_native_code_leaves_the_stacks_in_the_log():
+    script = (
+        "import os, resource; from clickloom_workers.monitoring.logs import configure_logs;"
+        "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); configure_logs(); os.abort()"
+    )
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "Fatal Python error: Aborted" in result.stderr
 
 
 def test_log_on_a_terminal_is_a_line_with_escapes_as_text(capsys, monkeypatch):

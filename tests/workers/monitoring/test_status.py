@@ -2,9 +2,11 @@ import json
 import subprocess
 from datetime import UTC, datetime
 
+import polars as pl
 import pytest
 from msgspec.structs import replace
 
+from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_workers.jobs.status import status
 from clickloom_workers.monitoring.checks import run_checks
@@ -13,7 +15,7 @@ from clickloom_workers.monitoring.vitals import read_vitals
 from clickloom_workers.training.health import Run, record
 from tests.conftest import COMMAND, clickloom
 from tests.workers.monitoring.projects import QUERY, TITLE
-from tests.workers.training.conftest import copied
+from tests.workers.training.conftest import copied, feed
 
 
 def unwell(checks):
@@ -31,6 +33,20 @@ def test_cut_click_stream_is_the_headline(cut):
     assert f"{cut.manifest().tallies.impressions:,}" in printed
 
 
+def test_busy_log_that_ends_before_its_last_clicks_is_no_outage(make_project):
+    def ingested(last_clicked_s):
+        """A hundred impressions a second, up to three seconds into a minute."""
+        times_s = 1772359200 + pl.int_range(24_300, eager=True) / 100
+        rows = pl.DataFrame({"timestamp": times_s}).with_row_index("impression_id")
+        shown = rows.with_columns(type=pl.lit("impression"), ad_id=pl.lit("a"), position=1)
+        clicks = rows.head(100 * last_clicked_s).gather_every(4).with_columns(type=pl.lit("click"))
+        feed(project := make_project(), pl.concat([shown, clicks], how="diagonal"))
+        assert read_labels(project).outage
+        return unwell(status(project)["checks"])
+
+    assert "clicks" not in ingested(240) and ingested(120)["clicks"] == "problem"
+
+
 @pytest.mark.parametrize(
     ("beat", "age_s", "expected"),
     [
@@ -38,6 +54,9 @@ def test_cut_click_stream_is_the_headline(cut):
         ({"lag": {"a": 900}}, 900, {"worker": "warning", "events": "warning"}),
         ({"lag": {"a": 0}}, 900, {"events": "warning"}),
         ({"brokers_answer": False}, 5, {"worker": "problem"}),
+        ({"transactions_s": {"a": 30}}, 5, {}),
+        ({"transactions_s": {"a": 700}}, 5, {"worker": "problem"}),
+        ({"lost": 3}, 5, {"worker": "problem"}),
         ({"state": "stalled"}, 5, {"worker": "problem"}),
         ({"recent": Tallies(impressions=900, rejected=20)}, 5, {"events": "warning"}),
         ({"recent": Tallies(clicks=60, orphan_clicks=20)}, 5, {"clicks": "warning"}),
@@ -57,9 +76,11 @@ def test_bad_live_score_is_a_problem(healthy, change):
     assert unwell(run_checks(vitals)) == {"quality": "problem"}
 
 
-def test_damaged_registry_is_a_problem_and_the_counts_still_show(healthy, tmp_path):
+@pytest.mark.parametrize("file", ["index.json", "1/card.json", "1/model.npz"])
+def test_damaged_registry_is_a_problem_and_the_counts_still_show(healthy, tmp_path, file):
     project = copied(healthy, tmp_path / "copy")
-    (project.models / "index.json").write_text("{")
+    content = (project.models / file).read_bytes()
+    (project.models / file).write_bytes(content[:20] + bytes(200) + content[220:])
     found = status(project)
     assert unwell(found["checks"]) == {"model": "problem"} and found["impressions"] > 0
 

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import polars as pl
 
 from clickloom_workers.events import Batch
+from clickloom_workers.kafka.source import Position
 
 _MESSAGE_BYTES = 900_000
 _MESSAGE_ROWS = 4096
@@ -23,6 +24,13 @@ class Envelope(msgspec.Struct):
     previews: int = 0
     watermark_us: int = 0
     position: dict[str, Any] = {}  # the sender's, in the input topics
+    since: dict[str, Any] = {}  # where the batch before ended; not for a partition begun afresh
+
+
+class Unpacked(NamedTuple):
+    batch: Batch
+    since: Position
+    position: Position
 
 
 def _streams(rows: pl.DataFrame) -> Iterator[bytes]:
@@ -37,7 +45,7 @@ def _streams(rows: pl.DataFrame) -> Iterator[bytes]:
             yield from _streams(part[len(part) // 2 :])
 
 
-def pack(batch: Batch, position: dict[str, Any]) -> list[bytes]:
+def pack(batch: Batch, since: Position, position: Position) -> list[bytes]:
     rejects = batch.rejects
     if len(rejects):
         rejects = rejects.with_columns(pl.col("record").bin.head(_RECORD_BYTES))
@@ -48,13 +56,13 @@ def pack(batch: Batch, position: dict[str, Any]) -> list[bytes]:
         ignored=batch.ignored,
         previews=batch.previews,
         watermark_us=batch.watermark_us,
-        position=position,
+        position=position.stored(),
+        since=since.stored(),
     )
     return [msgspec.msgpack.encode(envelope) for envelope in (*envelopes, last)]
 
 
-def unpack(message: bytes, nothing: Batch) -> tuple[Batch, dict[str, Any]]:
-    """The batch, and the position that `pack` was given."""
+def unpack(message: bytes, nothing: Batch) -> Unpacked:
     envelope = msgspec.msgpack.decode(message, type=Envelope)
     batch = replace(
         nothing,
@@ -64,4 +72,4 @@ def unpack(message: bytes, nothing: Batch) -> tuple[Batch, dict[str, Any]]:
         previews=envelope.previews,
         watermark_us=envelope.watermark_us,
     )
-    return batch, envelope.position
+    return Unpacked(batch, Position.of(envelope.since), Position.of(envelope.position))

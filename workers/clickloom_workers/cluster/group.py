@@ -31,6 +31,9 @@ class Note(msgspec.Struct, array_like=True):
     def of(committed: TopicPartition) -> "Note | None":
         return msgspec.json.decode(committed.metadata, type=Note) if committed.metadata else None
 
+    def text(self) -> str:
+        return msgspec.json.encode(self).decode()
+
 
 class Peers:
     """Asks through a consumer: librdkafka's admin call for this can crash when a broker dies."""

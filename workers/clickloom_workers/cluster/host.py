@@ -1,7 +1,8 @@
 """One host of a cluster, with any of the roles."""
 
+import logging
 from collections.abc import Collection
-from contextlib import closing, suppress
+from contextlib import closing
 from functools import partial
 from threading import Event
 
@@ -12,9 +13,10 @@ from clickloom_workers.cluster.children import Children
 from clickloom_workers.cluster.group import reset_group
 from clickloom_workers.cluster.origin import find_origin
 from clickloom_workers.cluster.relay import run_relay
-from clickloom_workers.cluster.topics import ensure_topics
+from clickloom_workers.cluster.topics import Names, ensure_topics
 
 ROLES = ("join", "embed", "store")
+_log = logging.getLogger(__name__)
 
 
 def run_host(
@@ -52,16 +54,19 @@ def _run_replica(project: Project, stop: Event, trainers: int) -> None:
     from clickloom_workers.upkeep.backup import NoBackupError, restore
 
     if (backup := project.settings.cluster.backup) and not project.manifest().tables:
-        with suppress(NoBackupError):  # the first replica has nothing to restore
+        try:
             restore(project, backup)
+        except NoBackupError as error:  # as for the first replica
+            _log.warning("Starting with no state, since cluster.backup gave none: %s", error)
     with project.writer_lock():
         manifest = project.manifest()
         if (origin := find_origin(project.settings, stop, manifest)) is None:
             return
+        names = Names.of(project.settings)
         embed = partial(SharedEmbed, stop=stop, processes=trainers)
         with (
             closing(ReplicaSource(project.settings, manifest, origin)) as source,
-            open_pulse(project) as pulse,
+            open_pulse(project, (names.events, names.matrix, names.models)) as pulse,
             open_pipeline(project, embed=embed) as pipeline,
             closing(ahead(source.batches(stop))) as batches,
             in_background(stop, share_models, project, stop),

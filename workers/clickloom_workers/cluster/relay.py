@@ -6,13 +6,8 @@ from contextlib import closing
 from dataclasses import replace
 from threading import Event
 
-import msgspec
 import polars as pl
-from confluent_kafka import (
-    OFFSET_BEGINNING,
-    KafkaException,
-    TopicPartition,
-)
+from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
 from clickloom_featurestore.settings import Settings
 from clickloom_workers.cluster.envelope import pack
@@ -24,7 +19,7 @@ from clickloom_workers.cluster.transactions import Outgoing, Transactions
 from clickloom_workers.events import Batch, Kind
 from clickloom_workers.kafka.client import open_admin, open_consumer
 from clickloom_workers.kafka.dead_letters import dead_letter_messages
-from clickloom_workers.kafka.marks import Watermark, release_bound_us
+from clickloom_workers.kafka.marks import Partition, Watermark, release_bound_us
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.source import Position
 from clickloom_workers.kafka.topics import TopicWatch
@@ -46,6 +41,7 @@ class Relay:
         self._watermark = Watermark(settings.join.lateness.us, 0, time.time())
         self._in_step = False  # whether the reader stands at the group's offsets
         self._sent_s = 0.0
+        self._since: dict[Partition, int] = {}  # the offsets that this cluster last committed
 
     def step(self, stop: Event) -> None:
         self._topics.refresh()
@@ -97,12 +93,14 @@ class Relay:
             return False
         if any(each.error for each in committed):
             return False
+        self._since = {}
         for each in committed:
             partition, note = (each.topic, each.partition), Note.of(each)
             if note and note.token != self._token:  # left by an earlier cluster of this name
                 note, each.offset = None, OFFSET_BEGINNING
             if note:
                 self._topics.require_id(each.topic, note.topic_id)
+                self._since[partition] = each.offset
             elif each.offset < 0 and partition in self._start.offsets:
                 self._topics.require_id(each.topic, self._start.topic_ids[each.topic])
             if each.offset < 0:
@@ -113,22 +111,13 @@ class Relay:
 
     def _send(self, batch: Batch) -> None:
         ids, marks, offsets = self._topics.ids, self._reader.marks, self._reader.offsets
-        notes = [
-            (
-                *at,
-                offset,
-                msgspec.json.encode(
-                    Note(self._token, ids[at[0]], marks[at], self._sent_s)
-                ).decode(),
-            )
-            for at, offset in offsets.items()
-        ]
-        packed = pack(batch, Position(ids, offsets).stored())
+        notes = {at: Note(self._token, ids[at[0]], marks[at], self._sent_s) for at in offsets}
+        packed = pack(batch, Position(ids, self._since), Position(ids, offsets))
         messages = [Outgoing(self._names.events, message) for message in packed]
         messages += [Outgoing(*each) for each in dead_letter_messages(self._kafka, batch.rejects)]
-        listed = [TopicPartition(*note) for note in notes]
+        listed = [TopicPartition(*at, offsets[at], note.text()) for at, note in notes.items()]
         self._in_step = self._transactions.commit(messages, listed, self._membership.proof)
-        self._sent_s = time.monotonic()
+        self._sent_s, self._since = time.monotonic(), dict(offsets)
 
 
 def run_relay(stop: Event, settings: Settings, format: str | None) -> None:

@@ -15,20 +15,15 @@ from clickloom_workers.cluster.envelope import unpack
 from clickloom_workers.cluster.origin import Origin
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.events import Batch, batch_limit, event_schema
-from clickloom_workers.kafka.client import (
-    open_admin,
-    open_consumer,
-    poll,
-    raise_if_final,
-)
+from clickloom_workers.kafka.client import open_admin, open_consumer, poll, raise_if_final
 from clickloom_workers.kafka.source import SOURCE, Position
 from clickloom_workers.kafka.topics import TopicWatch
 from clickloom_workers.pipeline import MEMBERSHIP
 
 _IDLE_COMMIT_S = 60.0  # or an idle replica's offset would pass out of the topic's retention
 _RESTORE = (
-    "Remove its state folder and `clickloom restore` a backup of another replica, "
-    "or set cluster.backup."
+    "Move its state folder away, and then `clickloom restore` a backup of another replica, "
+    "or name one in cluster.backup."
 )
 
 
@@ -46,6 +41,7 @@ class ReplicaSource:
                 )
             member = {}
         self._offset = member.get("offset", 0)
+        self._lost: dict[str, int] = dict(member.get("lost", {}))  # by input topic and partition
         self._position = Position.of(manifest.sources.get(SOURCE, {}))
         self._limit = batch_limit(settings)
         self._nothing = Batch(pl.DataFrame(schema=event_schema(settings.attributes)))
@@ -75,21 +71,39 @@ class ReplicaSource:
     def _grouped(self, messages: list[Any]) -> Iterator[Batch]:
         parts: list[Batch] = []
         for message in messages:
-            batch, position = unpack(message.value(), self._nothing)
+            batch, since, position = unpack(message.value(), self._nothing)
             if parts and sum(len(part.events) for part in (*parts, batch)) > self._limit:
                 yield self._joined(parts)
                 parts = []
             parts.append(batch)
             self._offset = message.offset() + 1
             self._watermark_us = batch.watermark_us or self._watermark_us
-            self._position = self._position.updated(Position.of(position))
+            self._count_lost(since, position)
+            self._position = self._position.updated(position)
         yield self._joined(parts)
+
+    def _count_lost(self, since: Position, position: Position) -> None:
+        """Aborting a hanging transaction drops its batch, even if its offsets were committed."""
+        before = dict(self._lost)
+        for at in position.offsets:
+            name = f"{at[0]}/{at[1]}"
+            if at not in since.offsets:  # it is read from its start again
+                self._lost.pop(name, None)
+            elif (gap := since.offsets[at] - self._position.offsets.get(at, 0)) > 0:
+                self._lost[name] = self._lost.get(name, 0) + gap
+        if self._lost != before:
+            self._committed_s = -_IDLE_COMMIT_S
 
     def _joined(self, parts: list[Batch]) -> Batch:
         parts, progress = [part for part in parts if not part.is_empty], {}
         if parts or time.monotonic() > self._committed_s + _IDLE_COMMIT_S:
             topic_id, self._committed_s = self._topic.ids[self._names.events], time.monotonic()
-            member = {"name": self._names.cluster, "id": topic_id, "offset": self._offset}
+            member: dict[str, Any] = {
+                "name": self._names.cluster,
+                "id": topic_id,
+                "offset": self._offset,
+            }
+            member["lost"] = dict(self._lost)
             progress = {MEMBERSHIP: member, SOURCE: self._position.stored()}
         parts = parts or [self._nothing]
         return Batch(

@@ -40,7 +40,11 @@ def ensure_topics(settings: Settings, stop: Event) -> None:
     retention_ms = settings.cluster.retention.us // 1000 or -1
     compacted = {"cleanup.policy": "compact", "segment.bytes": str(64 << 20)}
     wanted = {
-        names.events: {"cleanup.policy": "delete", "retention.ms": str(retention_ms)},
+        names.events: {
+            "cleanup.policy": "delete",
+            "retention.ms": str(retention_ms),
+            "retention.bytes": "-1",
+        },
         names.origin: {"cleanup.policy": "delete", "retention.ms": "-1"},
         names.matrix: compacted,
         names.models: compacted,
@@ -81,6 +85,12 @@ def _ensure(admin: AdminClient, topic: str, config: dict[str, str], replication:
     needed = {"partitions": "1", "cleanup.policy": config["cleanup.policy"]}
     if config.get("retention.ms") == "-1":
         needed["retention.ms"] = "-1"
+    elif 0 <= int(found["retention.ms"]) < int(config.get("retention.ms", 0)):
+        _log.warning(
+            "Topic %s keeps less than cluster.retention. Set its retention.ms to %s.",
+            topic,
+            config["retention.ms"],
+        )
     if int(found["max.message.bytes"]) < 1_000_000:
         needed["max.message.bytes"] = "1048588"
     for key, value in needed.items():

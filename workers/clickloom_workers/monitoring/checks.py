@@ -9,6 +9,7 @@ from humanfriendly import format_size, format_timespan
 from msgspec.structs import astuple
 
 from clickloom_featurestore.log.manifest import Tallies
+from clickloom_workers.monitoring.heartbeat import Heartbeat
 from clickloom_workers.monitoring.vitals import Vitals
 
 Level = Literal["idle", "ok", "warning", "problem"]
@@ -17,6 +18,7 @@ _STALE_S, _UNTRAINED_S = 600, 2 * 86_400
 _LEAST_JOINED, _MOST_REJECTED, _MOST_MISCALIBRATED = 0.9, 0.01, 0.25
 _LEAST_CLICKS = 50  # for a join rate to mean anything
 _LEAST_FREE_BYTES = 1 << 30
+_HANGING_S = 600  # twice the most that cluster.timeout can be
 
 
 class Check(msgspec.Struct, frozen=True):
@@ -46,6 +48,23 @@ def verdict(checks: Sequence[Check]) -> _Finding:
     return "ok", "All is well"
 
 
+def kafka_fault(beat: Heartbeat) -> str | None:
+    """What keeps events from a worker whose brokers answer, and will not mend by itself."""
+    if hanging := [topic for topic, age_s in beat.transactions_s.items() if age_s > _HANGING_S]:
+        return (
+            f"A transaction on {', '.join(hanging)} has been open for over ten minutes, and "
+            "nothing after it can be read. If `kafka-transactions.sh find-hanging` lists it, end "
+            "it with `kafka-transactions.sh abort`."
+        )
+    if beat.lost:
+        return (
+            f"Up to {beat.lost:,} input messages are not counted: Kafka dropped a transaction "
+            "that it had committed. Stop the join workers, and start one with --reset-offsets "
+            "while the input topics still hold them."
+        )
+    return None
+
+
 def moment(time_us: float) -> str:
     return f"{datetime.fromtimestamp(time_us / 1e6, UTC):%Y-%m-%d %H:%M} UTC"
 
@@ -56,6 +75,10 @@ def _ago(vitals: Vitals, time_s: float) -> str:
 
 def _is_running(vitals: Vitals) -> bool:
     return vitals.worker is not None and vitals.worker.state == "running"
+
+
+def _is_stale(vitals: Vitals) -> bool:
+    return vitals.now_s > vitals.newest_us / 1e6 + _STALE_S
 
 
 def _judged(vitals: Vitals) -> tuple[Tallies, str]:
@@ -80,13 +103,17 @@ def _worker(vitals: Vitals) -> _Finding:
         case "stalled":
             return "problem", f"Alive, but its last batch was {last}. Read its log."
     if not beat.brokers_answer:
-        return "problem", "Running, but the brokers do not answer."
+        return "problem", "Running, but the brokers do not answer for its topics. Read its log."
+    if fault := kafka_fault(beat):
+        return "problem", fault
     if not beat.lag:
         return "ok", "Running."
     lag, rate = sum(beat.lag.values()), beat.recent.impressions / max(beat.recent_s, 1)
     message = f"Running, {lag:,} messages behind, at {rate:,.0f} impressions a second."
-    is_behind = lag and vitals.now_s > vitals.newest_us / 1e6 + _STALE_S
-    return "warning" if is_behind else "ok", message
+    if not (lag and _is_stale(vitals)):
+        return "ok", message
+    advice = "" if rate else " Read its log, and in a cluster the join workers'."
+    return "warning", message + advice
 
 
 def _events(vitals: Vitals) -> _Finding:
@@ -98,15 +125,12 @@ def _events(vitals: Vitals) -> _Finding:
         return "idle", "None yet. Run `clickloom ingest FILE` or `clickloom worker`."
     if not _is_running(vitals):
         return "ok", f"The newest is from {moment(vitals.newest_us)}."
-    is_stale = vitals.now_s > vitals.newest_us / 1e6 + _STALE_S
-    return (
-        "warning" if is_stale else "ok",
-        f"The newest is from {_ago(vitals, vitals.newest_us / 1e6)}.",
-    )
+    newest = _ago(vitals, vitals.newest_us / 1e6)
+    return "warning" if _is_stale(vitals) else "ok", f"The newest is from {newest}."
 
 
 def _clicks(vitals: Vitals) -> _Finding:
-    if outage := vitals.labels.outage:
+    if outage := vitals.outage:
         return "problem", (
             f"The stream has died or collapsed: {outage.clicks:,} clicks on "
             f"{outage.impressions:,} impressions since {moment(outage.start_us)}. "

@@ -40,7 +40,7 @@ def stream_metrics(vitals: Vitals) -> Iterator[Metric]:
     yield _gauge("newest_event_timestamp_seconds", "Event time", vitals.newest_us / 1e6 or None)
     closed_s = labels.closed_us / 1e6 if labels.closed_us > 0 else None
     yield _gauge("labels_closed_timestamp_seconds", "Windows have closed up to here", closed_s)
-    yield _gauge("click_stream_down", "1 while clicks are missing", labels.outage is not None)
+    yield _gauge("click_stream_down", "1 while clicks are missing", vitals.outage is not None)
     unlabelled = sum(each.impressions for each in labels.unlabelled)
     yield _gauge("unlabelled_impressions", "Those that training skips", unlabelled)
     yield _gauge("disk_free_bytes", "On the state's volume", vitals.free_bytes)
@@ -48,6 +48,8 @@ def stream_metrics(vitals: Vitals) -> Iterator[Metric]:
         yield _gauge("worker_heartbeat_timestamp_seconds", "When it last took a batch", beat.time_s)
         yield _gauge("brokers_answer", "0 if they cannot be asked for offsets", beat.brokers_answer)
         yield _gauges("lag_messages", "Input not yet committed here", "topic", beat.lag)
+        yield _gauges("open_transaction_seconds", "The oldest's age", "topic", beat.transactions_s)
+        yield _gauge("lost_messages", "Input that Kafka dropped on its way here", beat.lost)
         for name, meaning in (
             ("lookups", "Cells asked of a table in memory"),
             ("disk_reads", "Keys that had to come from RocksDB"),

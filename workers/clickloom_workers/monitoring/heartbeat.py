@@ -31,6 +31,8 @@ class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
     state: WorkerState
     lag: dict[str, int] = {}  # messages not yet committed, by input topic
     brokers_answer: bool = True
+    transactions_s: dict[str, float] = {}  # how long the oldest has been seen open, by topic
+    lost: int = 0  # input messages that a cluster's join workers passed on, and that never came
     tables: dict[str, TableUse] = {}
     recent: Tallies = msgspec.field(default_factory=Tallies)  # what the last `recent_s` added
     recent_s: float = 0.0

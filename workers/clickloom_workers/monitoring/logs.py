@@ -1,5 +1,6 @@
 """Logs on standard error: lines for a person on a terminal, else one JSON object a line."""
 
+import faulthandler
 import json
 import logging
 import sys
@@ -32,10 +33,13 @@ class _Readable(logging.Formatter):
 
 def configure_logs() -> None:
     """Once in each process. Libraries are heard only when they warn."""
+    faulthandler.enable(2)  # or a crash in a native library would end it without a word
     handler = logging.StreamHandler()
     readable = _Readable("%(asctime)s %(levelname)-7s %(message)s", "%H:%M:%S")
     handler.setFormatter(readable if sys.stderr.isatty() else _Json())
-    logging.basicConfig(level=logging.WARNING, handlers=[handler])
+    logging.basicConfig(
+        level=logging.WARNING, handlers=[handler], force=True
+    )  # over a library's own
     logging.captureWarnings(True)
     for name in ("clickloom", "clickloom_workers"):
         logging.getLogger(name).setLevel(logging.INFO)

@@ -5,7 +5,7 @@ import time
 
 import msgspec
 
-from clickloom_featurestore.labels import Labels, read_labels
+from clickloom_featurestore.labels import Labels, Stretch, click_outage, read_labels
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import Card, Registry
@@ -19,6 +19,7 @@ class Vitals(msgspec.Struct, frozen=True, kw_only=True):
     tallies: Tallies
     newest_us: int
     labels: Labels
+    outage: Stretch | None
     worker: Heartbeat | None
     version: int | None
     pinned: bool
@@ -30,18 +31,22 @@ class Vitals(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def read_vitals(project: Project) -> Vitals:
-    manifest, health, now_s = project.manifest(), read_health(project), time.time()
+    labels, manifest = read_labels(project), project.manifest()
+    health, now_s = read_health(project), time.time()
     registry, version, pinned, card, fault = Registry(project.models), None, False, None, None
     try:
         version, pinned = registry.live_version(), registry.pinned()
-        card = None if version is None else registry.card(version)
+        if version is not None:
+            card = registry.card(version)
+            registry.verify(version)
     except ClickloomError as error:
         fault = str(error)
     return Vitals(
         now_s=now_s,
         tallies=manifest.tallies,
         newest_us=manifest.newest_us,
-        labels=read_labels(project),
+        labels=labels,
+        outage=click_outage(labels, manifest),
         worker=read_heartbeat(project, now_s),
         version=version,
         pinned=pinned,
