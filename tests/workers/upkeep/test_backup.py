@@ -108,3 +108,13 @@ def test_emptier_project_cannot_replace_a_backup(source, make_project, market_ev
     ingest(project, [write_lines(tmp_path / "few.jsonl", market_events[:500])])
     with pytest.raises(ClickloomError, match="this project only"):
         backup(project, vault)
+
+
+def test_larger_project_cannot_replace_anothers_backup(
+    source, make_project, market_events, tmp_path
+):
+    backup(source, vault := tmp_path / "vault")
+    ingest(other := make_project(), [write_lines(tmp_path / "other.jsonl", market_events[9000:])])
+    with pytest.raises(ClickloomError, match="another project's events"):
+        backup(other, vault)
+    assert restore(make_project(), vault).impressions == source.manifest().tallies.impressions

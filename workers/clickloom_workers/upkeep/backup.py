@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from clickloom_featurestore.log.manifest import read_manifest
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings import differing
 from clickloom_featurestore.swap import swap_in
@@ -32,12 +34,10 @@ def backup(project: Project, target: Path | str) -> Copied:
         if vault.folder and vault.folder.is_relative_to(project.state):
             raise ClickloomError(f"{vault.name} is inside the state folder. Choose another place.")
         manifest, previous = read_manifest(copy.log), vault.index()
-        if previous and previous.impressions > manifest.tallies.impressions:
-            raise ClickloomError(
-                f"The backup in {vault.name} has {previous.impressions:,} impressions, and this "
-                f"project only {manifest.tallies.impressions:,}. Choose another place, or delete "
-                "that backup first."
-            )
+        log = Log(copy.log, manifest)
+        if previous:
+            _require_successor(log, previous, vault.name)
+        stop = manifest.table(IMPRESSIONS).stop
         earlier = previous.files if previous else ()
         entries, sizes, copied_bytes = _entries(copy.state, earlier), vault.sizes(), 0
         stored = {entry.digest for entry in earlier if sizes.get(entry.digest) == entry.size}
@@ -56,6 +56,7 @@ def backup(project: Project, target: Path | str) -> Copied:
             created=datetime.now(UTC),
             shape=manifest.shape,
             impressions=manifest.tallies.impressions,
+            last_row=_row(log, stop - 1),
             files=entries,
         )
         vault.commit(index)
@@ -75,6 +76,25 @@ def restore(project: Project, source: Path | str) -> Copied:
         recover(copy)
         swap_in(project.state, copy.state)
         return _summary(index, sum(entry.size for entry in index.files))
+
+
+def _require_successor(log: Log, previous: Index, place: str) -> None:
+    """A backup gives way only to a later state of its own project, or of a replica."""
+    impressions, last = log.manifest.tallies.impressions, previous.last_row
+    remedy = "Choose another place, or delete that backup first."
+    if previous.impressions > impressions:
+        raise ClickloomError(
+            f"The backup in {place} has {previous.impressions:,} impressions, and this project "
+            f"only {impressions:,}. {remedy}"
+        )
+    if last and _row(log, last[0]) not in (last, None):
+        raise ClickloomError(f"The backup in {place} holds another project's events. {remedy}")
+
+
+def _row(log: Log, seq: int) -> tuple[int, int] | None:
+    """None if there is no such impression, as after retention."""
+    ids = log.numbered(IMPRESSIONS, seq, seq + 1).select("id").collect()["id"]
+    return (seq, ids[0]) if len(ids) else None
 
 
 def _entries(state: Path, earlier: tuple[Entry, ...]) -> tuple[Entry, ...]:

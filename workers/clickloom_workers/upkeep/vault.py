@@ -41,6 +41,7 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     created: datetime
     shape: dict[str, Any]
     impressions: int
+    last_row: tuple[int, int] | None = None  # an impression's `seq` and id: whose state this is
     files: tuple[Entry, ...]
 
 
