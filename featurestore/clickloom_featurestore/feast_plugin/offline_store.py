@@ -1,5 +1,6 @@
 """Feast's offline store: clickloom's views by replaying the log, all others from an inner store."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
@@ -50,12 +51,17 @@ def _delegated(name: str) -> Any:
 
 
 def _pull(name: str) -> Any:
-    def method(config: RepoConfig, data_source: DataSource, **named: Any) -> RetrievalJob:
+    signature = inspect.signature(getattr(OfflineStore, name))
+
+    def method(
+        config: RepoConfig, data_source: DataSource, *args: Any, **named: Any
+    ) -> RetrievalJob:
         if isinstance(data_source, LogSource):
-            features, end = named["feature_name_columns"], named.get("end_date")
+            given = signature.bind(config, data_source, *args, **named).arguments
+            features, end = given["feature_name_columns"], given.get("end_date")
             return TableJob(lambda: _latest(config, features, end), config.repo_path)
         store, inner = _inner(config)
-        return getattr(store, name)(inner, data_source, **named)
+        return getattr(store, name)(inner, data_source, *args, **named)
 
     return staticmethod(method)
 

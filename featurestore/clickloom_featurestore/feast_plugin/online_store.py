@@ -205,6 +205,7 @@ class ClickloomOnlineStore(OnlineStore):
     write_precomputed_vector = _delegated("write_precomputed_vector")
     retrieve_online_documents = _delegated("retrieve_online_documents")
     retrieve_online_documents_v2 = _delegated("retrieve_online_documents_v2")
+    update_online_store_async = _delegated("update_online_store_async")  # DynamoDB's own
     initialize = _delegated("initialize")
 
     async def close(self) -> None:
