@@ -136,7 +136,7 @@ def test_refused_settings_show_no_password(table):
     def connect(own):
         kafka = json.loads(json.dumps(table).replace("OWN", own))
         settings = make_settings({"kafka": kafka, "cluster": {"backup": f"s3://a:{PASSWORD}@b"}})
-        assert PASSWORD not in repr(settings)
+        assert PASSWORD not in repr(settings) + repr(settings.cluster)
         Unframer(settings, None)
         open_admin(make_settings({"kafka": kafka | {"bootstrap_servers": own}}).kafka)
 

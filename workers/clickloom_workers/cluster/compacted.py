@@ -10,8 +10,9 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaExcepti
 from confluent_kafka.admin import OffsetSpec
 
 from clickloom_featurestore.settings import Settings
-from clickloom_workers.cluster.transactions import Outgoing, Transactions
+from clickloom_workers.cluster.transactions import Transactions
 from clickloom_workers.kafka.client import open_admin, open_consumer, raise_if_final
+from clickloom_workers.kafka.outgoing import Outgoing
 
 _POLL_S = 0.25
 _CLAIM_S = 30.0

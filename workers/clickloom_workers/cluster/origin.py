@@ -17,7 +17,7 @@ from clickloom_featurestore.settings import Settings, differing
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import open_consumer, open_producer, raise_if_final
-from clickloom_workers.kafka.dead_letters import Letter, deliver
+from clickloom_workers.kafka.outgoing import Outgoing, deliver
 from clickloom_workers.kafka.source import SOURCE
 
 PROTOCOL = 1  # of everything on the internal topics
@@ -61,7 +61,7 @@ def find_origin(settings: Settings, stop: Event, founder: Manifest | None = None
                 origin = Origin(
                     PROTOCOL, token_hex(4), _shared_settings(settings), founder.tallies, position
                 )
-                offer: Letter = names.origin, msgspec.json.encode(origin), None, {}
+                offer = Outgoing(names.origin, msgspec.json.encode(origin))
                 deliver(open_producer(settings.kafka), [offer], stop)
     return None
 

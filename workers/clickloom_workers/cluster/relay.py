@@ -15,11 +15,12 @@ from clickloom_workers.cluster.group import FRESH_S, HEARTBEAT_S, Note, Peers
 from clickloom_workers.cluster.membership import Membership
 from clickloom_workers.cluster.origin import Origin, find_origin
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.cluster.transactions import Outgoing, Transactions
+from clickloom_workers.cluster.transactions import Transactions
 from clickloom_workers.events import Batch, Kind
 from clickloom_workers.kafka.client import open_admin, open_consumer
 from clickloom_workers.kafka.dead_letters import dead_letter_messages
 from clickloom_workers.kafka.marks import Partition, Watermark, release_bound_us
+from clickloom_workers.kafka.outgoing import Outgoing
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.source import Position
 from clickloom_workers.kafka.topics import TopicWatch
@@ -114,7 +115,7 @@ class Relay:
         notes = {at: Note(self._token, ids[at[0]], marks[at], self._sent_s) for at in offsets}
         packed = pack(batch, Position(ids, self._since), Position(ids, offsets))
         messages = [Outgoing(self._names.events, message) for message in packed]
-        messages += [Outgoing(*each) for each in dead_letter_messages(self._kafka, batch.rejects)]
+        messages += dead_letter_messages(self._kafka, batch.rejects)
         listed = [TopicPartition(*at, offsets[at], note.text()) for at, note in notes.items()]
         self._in_step = self._transactions.commit(messages, listed, self._membership.proof)
         self._sent_s, self._since = time.monotonic(), dict(offsets)

@@ -4,23 +4,17 @@ import logging
 import uuid
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Producer, TopicPartition
 
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.kafka.client import is_denied, open_producer, within
+from clickloom_workers.kafka.outgoing import Outgoing
 
 _HOPELESS = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.INVALID_TRANSACTION_TIMEOUT)
 _log = logging.getLogger(__name__)
-
-
-class Outgoing(NamedTuple):
-    topic: str
-    value: bytes | None
-    key: bytes | None = None
-    headers: Any = None
 
 
 class Transactions:

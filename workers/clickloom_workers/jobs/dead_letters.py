@@ -8,7 +8,8 @@ from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.project import Project
 from clickloom_workers.kafka.client import open_producer
-from clickloom_workers.kafka.dead_letters import deliver, replay_messages
+from clickloom_workers.kafka.dead_letters import replay_messages
+from clickloom_workers.kafka.outgoing import deliver
 
 
 def newest_dead_letters(project: Project, count: int) -> list[dict[str, Any]]:

@@ -1,24 +1,17 @@
 """Rejected records on Kafka: copied to a topic of their own, and sent back to be read again."""
 
 import re
-import time
-from collections.abc import Iterable, Iterator
-from itertools import islice
-from threading import Event
-from typing import Any
+from collections.abc import Iterator
 
 import polars as pl
-from confluent_kafka import KafkaError, Message, Producer
+from confluent_kafka import Message
 
 from clickloom_featurestore.settings import KafkaSettings
-from clickloom_models.errors import ClickloomError
+from clickloom_workers.kafka.outgoing import Outgoing
 
 _FIRST_PLACE = "clickloom-place"  # a replayed record keeps it, and so any identity made from it
 _PLACE = re.compile(r"topic (\S+) partition \d+ offset \d+ time -?\d+")
 _VALUE_BYTES = 900_000
-_FLUSH_S = 60
-
-Letter = tuple[str, bytes, None, dict[str, Any]]  # topic, value, key, headers
 
 
 def place_of(message: Message) -> str:
@@ -30,35 +23,15 @@ def place_of(message: Message) -> str:
     return f"{where} time {message.timestamp()[1]}"
 
 
-def dead_letter_messages(settings: KafkaSettings, rejects: pl.DataFrame) -> Iterator[Letter]:
+def dead_letter_messages(settings: KafkaSettings, rejects: pl.DataFrame) -> Iterator[Outgoing]:
     """Each record as it came, with its place and cause in headers. None if no topic is set."""
     for row in rejects.iter_rows(named=True) if settings.dead_letter_topic else ():
         headers = {f"clickloom-{name}": row[name] for name in ("place", "cause", "detail")}
-        yield settings.dead_letter_topic, row["record"][:_VALUE_BYTES], None, headers
+        yield Outgoing(settings.dead_letter_topic, row["record"][:_VALUE_BYTES], headers=headers)
 
 
-def replay_messages(rejects: pl.DataFrame) -> Iterator[Letter]:
+def replay_messages(rejects: pl.DataFrame) -> Iterator[Outgoing]:
     """Those that came from Kafka, each addressed to its own topic."""
     for place, record in rejects.select("place", "record").iter_rows():
         if found := _PLACE.fullmatch(place):
-            yield found[1], record, None, {_FIRST_PLACE: place}
-
-
-def deliver(producer: Producer, letters: Iterable[Letter], stop: Event | None = None) -> int:
-    """Send and count them. Waits for Kafka until `stop` is set, or for a minute without one."""
-    outcomes: list[KafkaError | None] = []
-    sent, unsent = 0, iter(letters)
-    while some := list(islice(unsent, 10_000)):
-        for topic, value, key, headers in some:
-            producer.produce(
-                topic, value, key, headers=headers, on_delivery=lambda e, _: outcomes.append(e)
-            )
-        sent, deadline_s = sent + len(some), time.monotonic() + _FLUSH_S
-        while producer.flush(0.2) and not (
-            stop.is_set() if stop else time.monotonic() > deadline_s
-        ):
-            pass
-        if len(outcomes) < sent or any(outcomes):
-            cause = next((failure.str() for failure in outcomes if failure), "no answer")
-            raise ClickloomError(f"Kafka did not take a message for topic {topic}: {cause}.")
-    return sent
+            yield Outgoing(found[1], record, headers={_FIRST_PLACE: place})

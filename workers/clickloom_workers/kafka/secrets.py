@@ -4,7 +4,7 @@ import re
 from typing import Any
 
 _SECRET_KEY = re.compile(r"password|secret|passphrase|token$|key\.pem|user\.info|\.config$")
-_USER_INFO = re.compile(r"(?<=//)[^/\s]*@")
+_USER_INFO = re.compile(r"(?<=//)\S*@")  # a password may hold a slash
 _HIDDEN = "[hidden]"
 
 

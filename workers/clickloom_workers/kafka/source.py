@@ -13,8 +13,9 @@ from clickloom_featurestore.log.manifest import Manifest
 from clickloom_featurestore.settings import Settings
 from clickloom_workers.events import Batch
 from clickloom_workers.kafka.client import close_soon, open_admin, open_consumer, open_producer
-from clickloom_workers.kafka.dead_letters import dead_letter_messages, deliver
+from clickloom_workers.kafka.dead_letters import dead_letter_messages
 from clickloom_workers.kafka.marks import Partition, Watermark
+from clickloom_workers.kafka.outgoing import deliver
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.topics import TopicWatch
 
