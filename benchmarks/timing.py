@@ -1,51 +1,138 @@
-"""What the benchmarks share: timing a command, and printing a result."""
+"""Timing a command, and showing a result."""
 
 import os
+import re
+import select
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
-PEER_PYTHON = Path(__file__).resolve().parents[1] / ".cache/peers/bin/python"  # `make peers`
+ROOT = Path(__file__).resolve().parents[1]
+PEERS = ROOT / ".cache/peers"  # `make peers`
+PEER_PYTHON = PEERS / "bin/python"
+CLICKLOOM = (sys.executable, "-m", "clickloom_workers")
+_SAMPLE_S = 0.05
+
+Row = dict[str, Any]
+
+
+class BenchmarkError(Exception):
+    """A contestant failed, or its results are wrong."""
 
 
 class Cost(NamedTuple):
     wall_s: float
     cpu_s: float
-    peak_mib: float
+    peak_mib: float = 0  # private and shared memory; cached pages of files are left out
+    stall_s: float = 0  # the longest time from one commit to the next
 
 
-def cost_of(command: Sequence[object], **environment: str) -> Cost:
-    """Run a command to its end. Start-up counts."""
-    started = time.perf_counter()
-    process = subprocess.Popen(
-        list(map(str, command)), env=os.environ | environment, stdout=subprocess.DEVNULL
-    )
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"{command} failed")
-    cpu_s = usage.ru_utime + usage.ru_stime
-    return Cost(time.perf_counter() - started, cpu_s, usage.ru_maxrss / 1024)
+class Child:
+    """A process and what it costs. Leaving the block ends it."""
+
+    def __init__(
+        self, command: Sequence[object], manifest: Path | None = None, **environment: str
+    ) -> None:
+        self._manifest, self._commits_s, self._peak_kib = manifest, set[float](), 0
+        self._started_s, self._started_at = time.perf_counter(), time.time()
+        self.process = subprocess.Popen(
+            list(map(str, command)), env=os.environ | environment, stdout=subprocess.DEVNULL
+        )
+        self._ending = os.pidfd_open(self.process.pid)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            self.process.wait(60)
+        self.process.kill()
+        self.process.wait()
+        os.close(self._ending)
+
+    def wait_for(self, condition: Callable[[], object], seconds: float = 1800) -> float:
+        """Returns the time since it was started."""
+        deadline = time.monotonic() + seconds
+        while not condition():
+            if not self._sample() or time.monotonic() > deadline:
+                raise BenchmarkError(f"{self.process.args} ended or hung with work left.")
+        return time.perf_counter() - self._started_s
+
+    def finish(self) -> Cost:
+        while self._sample():
+            pass
+        _, status, usage = os.wait4(self.process.pid, 0)
+        self.process.returncode = os.waitstatus_to_exitcode(status)
+        if status:
+            raise BenchmarkError(f"{self.process.args} exited with {self.process.returncode}.")
+        commits_s = sorted(at for at in self._commits_s if at > self._started_at)
+        return Cost(
+            time.perf_counter() - self._started_s,
+            usage.ru_utime + usage.ru_stime,
+            self._peak_kib / 1024,
+            max((later - earlier for earlier, later in pairwise(commits_s)), default=0),
+        )
+
+    def stop(self) -> Cost:
+        self.process.terminate()
+        return self.finish()
+
+    def _sample(self) -> bool:
+        """False once it has ended. wait4's own peak would include this process's."""
+        status = Path(f"/proc/{self.process.pid}/status").read_text()
+        resident_kib = sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s*(\d+)", status)))
+        self._peak_kib = max(self._peak_kib, resident_kib)
+        if self._manifest and self._manifest.exists():
+            self._commits_s.add(self._manifest.stat().st_mtime)
+        return not select.select([self._ending], [], [], _SAMPLE_S)[0]
+
+
+def started(folder: Path, *arguments: object, **environment: str) -> Child:
+    """Start a command on a project, which has the default settings if it is new."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "clickloom.toml").touch()
+    manifest = folder / "state/log/manifest.json"
+    return Child([*CLICKLOOM, "-C", folder, *arguments], manifest, **environment)
 
 
 def clickloom(folder: Path, *arguments: object, **environment: str) -> Cost:
-    """Run a command on a project, which has the default settings if it is new."""
-    folder.mkdir(parents=True, exist_ok=True)
-    (folder / "clickloom.toml").touch()
-    return cost_of(
-        [sys.executable, "-m", "clickloom_workers", "-C", folder, *arguments], **environment
-    )
+    """Run a command to its end. Start-up counts."""
+    with started(folder, *arguments, **environment) as child:
+        return child.finish()
 
 
-def print_rows(rows: list[dict[str, Any]]) -> None:
-    """As a Markdown table, ready for the docs."""
+def require_equal(what: str, found: object, expected: object) -> None:
+    if found != expected:
+        raise BenchmarkError(f"{what}: found {found}, expected {expected}.")
 
-    def cell(value: object) -> str:
-        if isinstance(value, float):
-            return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
-        return f"{value:,}" if isinstance(value, int) else str(value)
 
-    lines = [list(rows[0]), ["---"] * len(rows[0]), *(map(cell, row.values()) for row in rows)]
-    print("\n".join(f"| {' | '.join(line)} |" for line in lines), flush=True)
+def milliseconds(call: Callable[[Any], object], requests: Iterable[Any]) -> list[float]:
+    times = []
+    for request in requests:
+        started_s = time.perf_counter()
+        call(request)
+        times.append((time.perf_counter() - started_s) * 1000)
+    return times
+
+
+def cell(value: object) -> str:
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def table(rows: list[Row]) -> str:
+    """In Markdown. A row may leave columns out."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    body = ([cell(row.get(name, "")) for name in columns] for row in rows)
+    return "\n".join(f"| {' | '.join(line)} |" for line in (columns, ["---"] * len(columns), *body))
+
+
+def print_rows(rows: list[Row]) -> None:
+    print(table(rows), flush=True)
