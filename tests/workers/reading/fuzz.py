@@ -1,4 +1,4 @@
-"""Fuzz targets for the decoders and the tokenizer. With atheris installed:
+"""Fuzz targets for the decoders and the tokenizer. With the `fuzz` extra installed:
 
     NUMBA_BOUNDSCHECK=1 NUMBA_CACHE_DIR=/tmp/fuzz-cache \\
         python -m tests.workers.reading.fuzz messages -max_total_time=600
@@ -18,9 +18,9 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.strings import Strings
 from clickloom_models.text.normalize import normalize
 from clickloom_models.text.tokens import MAX_WORD_BYTES, MAX_WORDS, TextColumn
+from clickloom_workers.reading import tables
 from clickloom_workers.reading.check import check
 from clickloom_workers.reading.messages import MessageDecoder
-from clickloom_workers.reading.tables import Table
 from clickloom_workers.reading.times import UNREADABLE, TimeReader
 from tests.workers.reading.samples import (
     Outcome,
@@ -56,7 +56,7 @@ def files(data):
 
     with tempfile.TemporaryDirectory() as folder:
         quick = outcome()
-        with patch.object(Table, "_read_whole", return_value=None):
+        with patch.object(tables, "_find_regular_rows"):
             assert outcome() == quick
         with suppress(ClickloomError):
             check([Path(folder, "events")])

@@ -23,10 +23,11 @@ from clickloom_workers.reading.decoding import (
     rejects_of,
 )
 from clickloom_workers.reading.faults import NEW_HEADER, NOT_UTF8, quoted
+from clickloom_workers.reading.headers import find_header
 from clickloom_workers.reading.json_lines import JsonLines
 from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.records import Records
-from clickloom_workers.reading.tables import Table, find_header
+from clickloom_workers.reading.tables import Table
 from clickloom_workers.reading.texts import hashes
 
 # A file is given up when it starts with this many bad records and no good one.

@@ -1,94 +1,71 @@
-"""CSV and TSV to columns, with each bad row set aside."""
+"""CSV and TSV to columns, with each bad row set aside.
+
+Polars reads the rows that keep to RFC 4180. Each of the others is judged alone.
+"""
 
 import csv
-import io
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, pairwise
 from typing import Any
 
 import msgspec
 import numpy as np
 import polars as pl
-import pyarrow as pa
-from pyarrow import csv as arrow_csv
 
-from clickloom_models.errors import ClickloomError
-from clickloom_models.jit import Array
+from clickloom_models.jit import Array, kernel
 from clickloom_workers.reading.faults import NEW_HEADER, NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
-from clickloom_workers.reading.layouts import Layout, fold
+from clickloom_workers.reading.headers import Header
 from clickloom_workers.reading.limits import MAX_COLUMNS, MAX_RECORD_BYTES
+from clickloom_workers.reading.lines import invalid_utf8, line_bounds
 from clickloom_workers.reading.records import Columns, Records
 
-_DELIMITERS = ",\t;|"
-_HEADER_WITHIN_LINES = 50
 # How databases and data frames write a missing value. In free text, only the first two are.
 _NULLS = ("", "\\N", "NULL", "null", "NaN", "nan", "None", "N/A", "#N/A", "NA", "<NA>")
 _FREE_TEXT = ("query", "title", "description", "bid_term", "geo")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_NEWLINE, _RETURN, _QUOTE, _TAB = b'\n\r"\t'
+# In place of the line at which a regular row stops.
+_IRREGULAR, _WITHIN_ROW = 0, -1
 
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_RECORD_BYTES))
 
 
-@dataclass(frozen=True, slots=True)
-class Header:
-    names: list[str]
-    delimiter: str
-    # The lines up to its end, with any title above it.
-    lines: int
-    # The columns that each of our fields is read from.
-    found: dict[str, list[int]]
-
-
-def find_header(name: str, head: bytes, layout: Layout) -> Header:
-    """Of the first lines and the usual delimiters, the pair that names most of our fields."""
-    lines = head.decode("utf-8-sig", "replace").split("\n")[:_HEADER_WITHIN_LINES]
-    if max(map(lines[0].count, _DELIMITERS)) >= MAX_COLUMNS:
-        raise ClickloomError(
-            f"{name} line 1 has more than the limit of {MAX_COLUMNS:,} columns. "
-            "Drop the columns that are not needed."
-        )
-    candidates = [
-        Header(names, delimiter, at + 1, _columns_of(names, layout))
-        for at, line in enumerate(lines)
-        for delimiter in _DELIMITERS
-        if 0 < line.count(delimiter) < MAX_COLUMNS
-        for names in csv.reader(
-            [line.replace("\r", " ")], delimiter=delimiter, skipinitialspace=True
-        )
-    ]
-    if not candidates:
-        raise ClickloomError(
-            f"{name} is not JSON, Parquet or a table with a header: it starts with "
-            f"{quoted(lines[0])}. If it is UTF-16 text, set input.encoding."
-        )
-    if not any(header.found for header in candidates):
-        return max(candidates, key=lambda header: len(header.names))
-    return max(candidates, key=lambda header: len(header.found))
-
-
-def _columns_of(names: list[str], layout: Layout) -> dict[str, list[int]]:
-    folded: dict[str, list[int]] = {}
-    for at, name in enumerate(names):
-        folded.setdefault(fold(name), []).append(at)
-    found = {
-        field: [at for path in paths for at in folded.get(fold(path), [])]
-        for field, paths in layout.paths.items()
-    }
-    return {field: list(dict.fromkeys(at)) for field, at in found.items() if at and field != "ads"}
-
-
-def _misleads_arrow(data: bytes, delimiter: str) -> bool:
-    """Arrow ends a row at a lone CR, and takes a quote that follows a space for text."""
-    if b"\r" in data and data.count(b"\r") != data.count(b"\r\n"):
-        return True
-    if b'"' not in data:
-        return False
-    codes = np.frombuffer(data, np.uint8)
-    before = np.flatnonzero(codes == ord('"')) - 1
-    before = before[codes[before] == ord(" ")] - 1
-    return bool(np.isin(codes[before], list(f"{delimiter} \n".encode())).any())
+@kernel
+def _find_regular_rows(
+    data: Array, bounds: Array, unfit: Array, delimiter: int, width: int, stops: Array
+) -> None:
+    """Such a row has `width` cells, each with no quote or wholly quoted, and no `unfit` line."""
+    first = 0
+    while first < len(stops):
+        text, cells, marks = data[bounds[first] : bounds[first + 1]], 1, 0
+        for at in range(len(text)):
+            cells += text[at] == delimiter
+            marks += (text[at] == _QUOTE) | (text[at] == _RETURN)
+        last, regular = first, not unfit[first]
+        if marks > (len(text) > 1 and text[-2] == _RETURN):
+            at, cells, in_quotes, may_open = bounds[first], 1, False, True
+            while regular and (in_quotes or data[at] != _NEWLINE):
+                byte, at = data[at], at + 1
+                if byte == _QUOTE:
+                    after = data[at]
+                    may_close = after in (_QUOTE, _NEWLINE, _RETURN) or after == delimiter
+                    regular = may_close if in_quotes else may_open
+                    in_quotes, may_open = not in_quotes, True
+                elif not in_quotes:
+                    may_open = byte == delimiter
+                    cells += may_open
+                    regular = cells <= width and (byte != _RETURN or data[at] == _NEWLINE)
+                elif byte == _NEWLINE:
+                    last += 1
+                    # In TSV, two lines may be two rows that have a quote each.
+                    regular = last < len(stops) and not unfit[last] and delimiter != _TAB
+        if regular and cells == width and bounds[last + 1] - bounds[first] <= MAX_RECORD_BYTES:
+            stops[first] = last + 1
+            for line in range(first + 1, last + 1):
+                stops[line] = _WITHIN_ROW
+            first = last
+        first += 1
 
 
 class Table:
@@ -100,6 +77,8 @@ class Table:
         # A delimiter at the end of each line makes no column.
         self._width = max(at for at, name in enumerate(["x", *self._names]) if name)
         self._used = sorted({at for columns in header.found.values() for at in columns})
+        self._is_used = [at in self._used for at in range(self._width)]
+        self._schema = dict.fromkeys(map(str, self._used), pl.String)
         self._lines_to_skip = header.lines
         self._unfinished = b""
 
@@ -108,20 +87,21 @@ class Table:
         data, self._unfinished = self._unfinished + data, b""
         *skipped, data = data.split(b"\n", self._lines_to_skip) if self._lines_to_skip else [data]
         self._lines_to_skip -= len(skipped)
-        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == ord("\n")) + 1
-        bounds = np.concatenate([[0], ends])
-        faults: Faults = {}
-        stops: dict[int, int] = {}
-        if quick := self._read_whole(data, bounds):
-            numbers, frame, faults = quick
-        else:
-            numbers, frame = self._read_row_by_row(data, faults, stops, is_last)
-        span = len(ends) - self._unfinished.count(b"\n")
-        offset = len(skipped)
+        bounds, faults = line_bounds(data), Faults()
+        stops = self._regular_rows(data, bounds)
+        others = self._read_irregular(data, bounds, stops, faults, is_last)
+        numbers = np.setdiff1d(np.flatnonzero(stops > 0), [*others, *faults], assume_unique=True)
+        frame = self._read_regular(data, bounds[numbers], bounds[stops[numbers]])
+        if others:
+            columns = list(zip(*others.values(), strict=True))
+            frame = frame.vstack(pl.DataFrame(columns, self._schema, orient="col"))
+            order = np.argsort(numbers := np.append(numbers, list(others)), kind="stable")
+            frame, numbers = frame[order] if frame.width else frame, numbers[order]
+        span, offset = len(stops) - self._unfinished.count(b"\n"), len(skipped)
 
         def raw(number: int) -> bytes:
             first = number - offset
-            text = data[bounds[first] : bounds[stops.get(first, first + 1)]].rstrip(b"\r\n")
+            text = data[bounds[first] : bounds[stops[first]]].rstrip(b"\r\n")
             return text[:MAX_RECORD_BYTES] if first in faults else self._as_json(text)
 
         if frame.width:
@@ -135,101 +115,93 @@ class Table:
         shifted = {number + offset: fault for number, fault in faults.items()}
         return Records(span + offset, numbers + offset, self._columns(frame), shifted, raw)
 
-    def _read_whole(self, data: bytes, bounds: Array) -> tuple[Array, pl.DataFrame, Faults] | None:
-        """The quick way, for a chunk of UTF-8 in which every row is one line."""
-        names, used = list(map(str, range(len(self._names)))), list(map(str, self._used))
-        delimiter, lines = self.header.delimiter, len(bounds) - 1
-        too_long = np.diff(bounds).max(initial=0) > MAX_RECORD_BYTES
-        if too_long or not used or _misleads_arrow(data, delimiter):
+    def _regular_rows(self, data: bytes, bounds: Array) -> Array:
+        """For each line, the one at which its row stops."""
+        unfit, stops = np.zeros(len(bounds) - 1, np.bool_), np.full(len(bounds) - 1, _IRREGULAR)
+        unfit[invalid_utf8(data, bounds)] = True
+        codes, delimiter = np.frombuffer(data, np.uint8), ord(self.header.delimiter)
+        if self._used:
+            _find_regular_rows(codes, bounds, unfit, delimiter, len(self._names), stops)
+        return stops
+
+    def _read_regular(self, data: bytes, starts: Array, ends: Array) -> pl.DataFrame:
+        if not len(starts):
+            return pl.DataFrame(schema=self._schema)
+        gaps = np.flatnonzero(starts[1:] != ends[:-1])
+        runs = zip(starts[[0, *gaps + 1]].tolist(), ends[[*gaps, -1]].tolist(), strict=True)
+        names, delimiter = list(map(str, range(len(self._names)))), self.header.delimiter
+        # With a header first, no row is taken for a byte-order mark or a compressed file.
+        header, view = f"{delimiter.join(names)}\n".encode(), memoryview(data)
+        text = b"".join([header, *(view[start:stop] for start, stop in runs)])
+        table = pl.scan_csv(text, separator=delimiter, schema=dict.fromkeys(names, pl.String))
+        return table.select(pl.col(*self._schema).fill_null("")).collect()
+
+    def _read_irregular(
+        self, data: bytes, bounds: Array, stops: Array, faults: Faults, is_last: bool
+    ) -> dict[int, tuple[str, ...]]:
+        """The cells of the good ones, by first line. `stops` is corrected as they are read."""
+        rows, first = {}, 0
+        for irregular in np.flatnonzero(stops == _IRREGULAR).tolist():
+            if irregular < first:
+                continue
+            first = irregular
+            # It may take in lines of what seemed a regular row, and leave the rest of them.
+            while first < len(stops) and stops[first] <= _IRREGULAR:
+                row = self._row(_lines(data, bounds[first:]), is_last)
+                if row is None:
+                    self._unfinished, stops[first:] = data[bounds[first] :], _IRREGULAR
+                    return rows
+                lines, cells = row
+                stop, text = first + len(lines), "".join(lines)
+                stops[first:stop] = _WITHIN_ROW
+                if fault := self._fault_of(text, cells):
+                    faults[first], stops[first] = fault, stop
+                elif self._fits(cells):
+                    rows[first], stops[first] = tuple(compress(cells, self._is_used)), stop
+                first = stop
+        return rows
+
+    def _fault_of(self, text: str, cells: list[str]) -> Fault | None:
+        if not text.isascii() and _UNDECODED.search("".join(compress(cells, self._is_used))):
+            return NOT_UTF8
+        if len(text) > MAX_RECORD_BYTES:
+            return TOO_LARGE
+        if self._fits(cells) or not "".join(cells).strip():
             return None
-        odd: list[int] = []
+        return Fault(
+            "wrong number of cells",
+            f"the row has {len(cells)} cells and the header {self._width}. Quote each cell that "
+            f"holds {quoted(self.header.delimiter)} or a line break.",
+        )
 
-        def set_aside(row: arrow_csv.InvalidRow) -> str:
-            odd.append(row.number - 1)
-            return "skip" if len(odd) <= lines // 4 else "error"
+    def _row(self, following: Iterator[str], is_last: bool) -> tuple[list[str], list[str]] | None:
+        """The lines and cells of the first row, or None if it goes on in the next chunk.
 
-        # A row more, which a quote left open on the last line would swallow.
-        text = data + (delimiter * (len(names) - 1) + "\n").encode()
+        A quote that opens no proper cell is text, so that it cannot swallow the next rows.
+        """
+        text = next(following)
+        if '"' not in text or len(text) > MAX_RECORD_BYTES:
+            return [text], self._split(text)
+        lines, ran_out = [text], False
+
+        def remembered() -> Iterator[str]:
+            nonlocal ran_out
+            yield text
+            for line in following:
+                lines.append(line)
+                yield line
+            ran_out = True
+
         try:
-            if not data.isascii():
-                # Arrow would fail to hand an odd row of invalid UTF-8 to `set_aside`.
-                data.decode()
-            table = arrow_csv.read_csv(
-                pa.BufferReader(text),
-                arrow_csv.ReadOptions(
-                    use_threads=False, block_size=len(text) + 1, column_names=names
-                ),
-                arrow_csv.ParseOptions(
-                    delimiter=delimiter,
-                    newlines_in_values=True,
-                    ignore_empty_lines=False,
-                    invalid_row_handler=set_aside,
-                ),
-                arrow_csv.ConvertOptions(
-                    column_types=dict.fromkeys(used, pa.string()), include_columns=used
-                ),
-            )
-        except (pa.ArrowInvalid, UnicodeDecodeError):
-            return None
-        if len(table) + len(odd) != lines + 1 or lines in odd:
-            return None
-        faults: Faults = {}
-        rest = b"".join(data[bounds[line] : bounds[line + 1]] for line in odd)
-        if odd and len(self._read_row_by_row(rest, faults, {}, is_last=True)[0]):
-            return None
-        numbers = np.delete(np.arange(lines), odd)
-        return numbers, pl.DataFrame(table)[:-1], {odd[at]: fault for at, fault in faults.items()}
-
-    def _read_row_by_row(
-        self, data: bytes, faults: Faults, stops: dict[int, int], is_last: bool
-    ) -> tuple[Array, pl.DataFrame]:
-        """The first lines of the good rows, and their cells. `stops` gets the ends of long rows."""
-        firsts, rows = [], []
-        used = [at in self._used for at in range(self._width)]
-        for first, stop, text, cells in self._rows(data, is_last):
-            if stop > first + 1:
-                stops[first] = stop
-            if not text.isascii() and _UNDECODED.search("".join(compress(cells, used))):
-                faults[first] = NOT_UTF8
-            elif len(text) > MAX_RECORD_BYTES:
-                faults[first] = TOO_LARGE
-            elif self._fits(cells):
-                firsts.append(first)
-                rows.append(tuple(compress(cells, used)))
-            elif "".join(cells).strip():
-                detail = (
-                    f"the row has {len(cells)} cells and the header {self._width}. Quote each "
-                    f"cell that holds {quoted(self.header.delimiter)} or a line break."
-                )
-                faults[first] = Fault("wrong number of cells", detail)
-        schema = dict.fromkeys(map(str, self._used), pl.String)
-        columns = list(zip(*rows, strict=True))
-        return np.array(firsts, np.int64), pl.DataFrame(columns, schema, orient="col")
-
-    def _rows(self, data: bytes, is_last: bool) -> Iterator[tuple[int, int, str, list[str]]]:
-        """A quote that opens no proper cell is text, so that it cannot swallow the next rows."""
-        lines = io.StringIO(data.decode(errors="surrogateescape"), newline="\n").readlines()
-        first = 0
-        while first < len(lines):
-            text, stop = lines[first], first + 1
-            cells = self._split(text)
-            if '"' in text and len(text) <= MAX_RECORD_BYTES:
-                reader = self._parser((lines[at] for at in range(first, len(lines))), strict=True)
-                try:
-                    parsed = next(reader)
-                    if self._trusts_quotes(parsed, lines[first : first + reader.line_num]):
-                        cells, stop = parsed, first + reader.line_num
-                        text = "".join(lines[first:stop])
-                except csv.Error:
-                    if not is_last and first + reader.line_num == len(lines):
-                        rest = "".join(lines[first:]).encode(errors="surrogateescape")
-                        if len(rest) <= MAX_RECORD_BYTES:
-                            self._unfinished = rest
-                            return
-                    if (parsed := self._loosely(text)) and self._trusts_quotes(parsed, [text]):
-                        cells = parsed
-            yield first, stop, text, cells
-            first = stop
+            cells = next(self._parser(remembered(), strict=True))
+            if self._trusts_quotes(cells, lines):
+                return lines, cells
+        except csv.Error:
+            if ran_out and not is_last and sum(map(len, lines)) <= MAX_RECORD_BYTES:
+                return None
+            if (loose := self._loosely(text)) and self._trusts_quotes(loose, [text]):
+                return [text], loose
+        return [text], self._split(text)
 
     def _split(self, line: str) -> list[str]:
         return line.rstrip("\r\n").split(self.header.delimiter, MAX_COLUMNS)
@@ -250,7 +222,7 @@ class Table:
         )
 
     def _loosely(self, line: str) -> list[str] | None:
-        """Text may follow a closing quote, as it may on the quick way."""
+        """Text may follow a closing quote."""
         reader = self._parser(
             iter([line.rstrip("\r\n").replace("\r", " ") + "\n", "\n"]), strict=False
         )
@@ -278,13 +250,19 @@ class Table:
 
     def _as_json(self, row: bytes) -> bytes:
         """A row means nothing without its header, so a dead letter holds both."""
-        cells = next(self._rows(row + b"\n", is_last=True))[3]
+        parsed = self._row(_lines(row + b"\n", line_bounds(row + b"\n")), is_last=True)
+        assert parsed is not None
+        cells = parsed[1]
         for field, columns in self.header.found.items():
             for at in columns:
                 if cells[at] in _nulls_of(field):
                     cells[at] = "0" if field == "clicked" else ""
         texts = (_UNDECODED.sub("\ufffd", cell) for cell in cells)
         return msgspec.json.encode({k: v for k, v in zip(self._names, texts, strict=False) if v})
+
+
+def _lines(data: bytes, bounds: Array) -> Iterator[str]:
+    return (data[start:stop].decode(errors="surrogateescape") for start, stop in pairwise(bounds))
 
 
 def _nulls_of(field: str) -> tuple[str, ...]:
