@@ -9,7 +9,6 @@ from pathlib import Path
 from rocksdict import (
     AccessType,
     BlockBasedOptions,
-    Cache,
     DBCompactionStyle,
     DBCompressionType,
     Options,
@@ -18,27 +17,33 @@ from rocksdict import (
 
 from clickloom_models.errors import ClickloomError
 
-_CACHE_BYTES = 32 << 20
-
 
 def rocks_options() -> Options:
     blocks = BlockBasedOptions()
     blocks.set_bloom_filter(10, False)
-    blocks.set_block_cache(Cache(_CACHE_BYTES))
-    blocks.set_block_size(1024)  # keys are hashes: a read never wants its neighbours
+    # Keys are hashes, and what is read goes into a table: no block is wanted twice.
+    blocks.disable_cache()
+    blocks.set_block_size(2048)
+    blocks.set_block_restart_interval(8)
     options = Options(raw_mode=True)
     options.create_if_missing(True)
     options.set_block_based_table_factory(blocks)
     options.set_compression_type(DBCompressionType.none())
     options.set_compaction_style(DBCompactionStyle.universal())
-    options.set_level_zero_file_num_compaction_trigger(8)
+    options.set_level_zero_file_num_compaction_trigger(12)
     options.set_max_open_files(-1)  # a secondary must hold files that the writer may delete
     options.set_keep_log_file_num(2)
     return options
 
 
+def _open(path: Path, access: AccessType) -> Rdict:
+    # Unless its family is named, a database that exists is opened without its Bloom filters.
+    families = {"default": rocks_options()}
+    return Rdict(str(path), rocks_options(), families, access)
+
+
 def open_writer(path: Path) -> Rdict:
-    return Rdict(str(path), rocks_options())
+    return _open(path, AccessType.read_write())
 
 
 @dataclass
@@ -92,4 +97,4 @@ class Secondary:
     def _open(self) -> Rdict:
         # The folder takes only RocksDB's own diagnostics.
         with tempfile.TemporaryDirectory(prefix="clickloom-") as notes:
-            return Rdict(str(self._path), rocks_options(), access_type=AccessType.secondary(notes))
+            return _open(self._path, AccessType.secondary(notes))

@@ -1,5 +1,6 @@
 """Cells in RocksDB: a big-endian key, and as value its cells without their key, end to end."""
 
+import os
 import shutil
 from collections import deque
 from collections.abc import Iterator
@@ -57,6 +58,12 @@ def _pairs(cells: Array) -> Iterator[tuple[Array, list[bytes]]]:
         buffers = [None, pa.py_buffer((bounds - bounds[0]) * _VALUE_BYTES), pa.py_buffer(body)]
         values = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
         yield keys[bounds[:-1]], values.to_numpy(zero_copy_only=False).tolist()
+
+
+def _read_into_page_cache(path: Path) -> None:
+    """RocksDB drops a file from the cache on writing it, and its keys are the likeliest to return."""
+    with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
+        shutil.copyfileobj(file, nowhere)
 
 
 def stored_position(database: Rdict) -> dict[str, int]:
@@ -140,6 +147,7 @@ class Disk:
 
     def _ingest(self, file: SstFileWriter) -> None:
         file.finish()
+        _read_into_page_cache(self._folder / _DRAFT)
         options = IngestExternalFileOptions()
         options.set_move_files(True)
         self._database.ingest_external_file([str(self._folder / _DRAFT)], options)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from clickloom_featurestore.cells.disk import DATABASE, FILTER
+from clickloom_featurestore.cells.huge_pages import map_to_read
 from clickloom_featurestore.cells.read_cache import ReadCache
 from clickloom_featurestore.cells.sharing import CHANGES, SIGNALS, TOKEN, table_path
 from clickloom_featurestore.cells.table import BUSY, CELL, Table, gather
@@ -105,7 +106,7 @@ class CellReader:
     def _open_table(self, token: int) -> Table:
         path = table_path(self._shared, self._folder / SIGNALS, token)
         try:
-            return Table.over(_map(path) if token else _NOTHING)
+            return Table.over(map_to_read(path) if token else _NOTHING)
         except OSError as error:
             assert self._signals is not None
             if self._writer_is_alive() and self._signals[TOKEN] == token:

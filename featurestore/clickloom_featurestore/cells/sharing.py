@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
+from clickloom_featurestore.cells.huge_pages import map_new
 from clickloom_featurestore.durable import reserve_space
 from clickloom_featurestore.locks import is_locked
 from clickloom_models.errors import ClickloomError
@@ -50,14 +51,13 @@ class SharedMemory:
         self._token = secrets.randbits(62) + 1
         self._path = table_path(shared, folder / SIGNALS, self._token)
         try:
-            self._descriptor = self._create(size)
+            self._descriptor, self.memory = self._create(size)
         except OSError as error:
             raise ClickloomError(
                 f"Cannot reserve {size >> 20} MiB in {shared}: {error.strerror}. Lower "
                 "counters.memory or join.memory, give the container more (docker run --shm-size), "
                 "or set counters.shared_folder."
             ) from error
-        self.memory: Array = np.asarray(np.memmap(self._path, np.uint8, "r+"))
 
     def publish(self) -> None:
         self._signals[TOKEN] = self._token
@@ -74,16 +74,15 @@ class SharedMemory:
         self._path.unlink(missing_ok=True)
         os.close(self._descriptor)
 
-    def _create(self, size: int) -> int:
+    def _create(self, size: int) -> tuple[int, Array]:
         # Locked before it gets its name, or another writer could take it for abandoned.
         descriptor, draft = tempfile.mkstemp(prefix=".clickloom-", dir=self._path.parent)
         fcntl.flock(descriptor, fcntl.LOCK_EX)
         os.fchmod(descriptor, 0o640)
         Path(draft).rename(self._path)
         try:
-            reserve_space(descriptor, size)
+            return descriptor, map_new(descriptor, size)
         except OSError:
             self._path.unlink()
             os.close(descriptor)
             raise
-        return descriptor
