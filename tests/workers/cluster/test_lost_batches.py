@@ -4,7 +4,10 @@ import json
 from contextlib import closing
 from threading import Event
 
+import pytest
+
 from clickloom_featurestore.log.manifest import Manifest
+from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster import relay
 from clickloom_workers.cluster.group import reset_group
 from clickloom_workers.cluster.origin import find_origin
@@ -44,6 +47,8 @@ def test_replica_counts_what_was_lost_until_the_input_is_read_again(
         ):
             batches = replica.batches(stop)
             wait_until(step)
+            with pytest.raises(ClickloomError, match="Stop the other join workers"):
+                reset_group(settings)
         return sources[MEMBERSHIP]["lost"]
 
     send("a")

@@ -6,12 +6,19 @@ from collections.abc import Iterable
 from threading import Event
 from typing import Any
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    OFFSET_END,
+    Consumer,
+    KafkaError,
+    KafkaException,
+    TopicPartition,
+)
 
 from clickloom_featurestore.settings import Settings
 from clickloom_workers.cluster.transactions import Transactions
-from clickloom_workers.kafka.client import open_admin, open_consumer, raise_if_final
+from clickloom_workers.kafka.client import close_soon, open_consumer, raise_if_final
+from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets
 from clickloom_workers.kafka.outgoing import Outgoing
 
 _POLL_S = 0.25
@@ -52,13 +59,14 @@ class CompactedTopic:
         self._claim, claim = None, Transactions(self._settings, self._name, exclusive=True)
         if not claim.connect():
             return None
-        admin, partition = open_admin(self._settings.kafka), TopicPartition(self._name, 0)
+        asker = open_consumer(self._settings.kafka, f"{self._name}.readers", UNCOMMITTED)
         try:
-            asked = admin.list_offsets({partition: OffsetSpec.latest()}, request_timeout=2)
-            end = asked[partition].result().offset
+            (end,) = edge_offsets(asker, [(self._name, 0)], OFFSET_END, 2).values()
         except KafkaException as error:
             _log.warning("Waiting for topic %s: %s", self._name, error.args[0].str())
             return None
+        finally:
+            close_soon(asker)
         deadline_s = time.monotonic() + _CLAIM_S
         while self._end is None or self._end < end:
             if self._stop.is_set() or time.monotonic() > deadline_s:

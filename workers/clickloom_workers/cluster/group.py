@@ -8,14 +8,14 @@ import time
 from contextlib import suppress
 
 import msgspec
-from confluent_kafka import ConsumerGroupTopicPartitions, KafkaException, TopicPartition
-from confluent_kafka.admin import OffsetSpec
+from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.kafka.client import close_soon, open_admin, open_consumer
+from clickloom_workers.kafka.client import close_soon, open_consumer
 from clickloom_workers.kafka.marks import Mark, Partition
+from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets
 
 HEARTBEAT_S = 1.0
 FRESH_S = 2.5
@@ -39,8 +39,7 @@ class Peers:
     """Asks through a consumer: librdkafka's admin call for this can crash when a broker dies."""
 
     def __init__(self, settings: Settings, group: str, token: str) -> None:
-        unstable = {"isolation.level": "read_uncommitted"}  # so as not to wait for a transaction
-        self._consumer = open_consumer(settings.kafka, group, unstable)
+        self._consumer = open_consumer(settings.kafka, group, UNCOMMITTED)  # so it never waits
         self._token = token
         self._notes: dict[Partition, Note] = {}
         self._changed_s: dict[Partition, float] = {}
@@ -73,23 +72,23 @@ class Peers:
 
 def reset_group(settings: Settings) -> None:
     """Make the group read the input topics from their start. No member may be running."""
-    admin, group = open_admin(settings.kafka), Names.of(settings).join_group
+    group = Names.of(settings).join_group
+    consumer = open_consumer(settings.kafka, group)
     try:
-        topics = admin.list_topics(timeout=10).topics
-        starts = {
-            TopicPartition(topic, number): OffsetSpec.earliest()
+        topics = consumer.list_topics(timeout=10).topics
+        partitions = [
+            (topic, number)
             for topic in topics.keys() & settings.kafka.topics
             for number in topics[topic].partitions
-        }
-        offsets = [
-            TopicPartition(each.topic, each.partition, start.result().offset)
-            for each, start in admin.list_offsets(starts).items()
         ]
-        request = [ConsumerGroupTopicPartitions(group, offsets)]
-        for each in admin.alter_consumer_group_offsets(request)[group].result().topic_partitions:
+        starts = edge_offsets(consumer, partitions, OFFSET_BEGINNING, 10)
+        offsets = [TopicPartition(*partition, start) for partition, start in starts.items()]
+        for each in consumer.commit(offsets=offsets, asynchronous=False) if offsets else ():
             if each.error:
                 raise KafkaException(each.error)
     except KafkaException as error:
         raise ClickloomError(
             f"Cannot reset group {group}: {error.args[0].str()}. Stop the other join workers first."
         ) from error
+    finally:
+        close_soon(consumer)

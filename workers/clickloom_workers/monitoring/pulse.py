@@ -4,7 +4,7 @@ import logging
 import time
 from collections import deque
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 
 from msgspec.structs import asdict
 
@@ -30,8 +30,8 @@ _RECENT_BEATS = 180
 
 
 class Pulse:
-    def __init__(self, project: Project, internal_topics: Collection[str]) -> None:
-        self._project, self._ends = project, TopicEnds(project.settings.kafka, internal_topics)
+    def __init__(self, project: Project, ends: TopicEnds) -> None:
+        self._project, self._ends = project, ends
         self._kafka_fault: str | None = None
         self._earlier = deque[tuple[float, Tallies]](maxlen=_RECENT_BEATS)
         self._began_s, self._in_outage = time.monotonic(), False
@@ -89,8 +89,11 @@ class Pulse:
 @contextmanager
 def open_pulse(project: Project, internal_topics: Collection[str] = ()) -> Iterator[Pulse]:
     """The caller holds the writer lock."""
-    with exclusive(project.state / LOCK):
-        pulse = Pulse(project, internal_topics)
+    with (
+        exclusive(project.state / LOCK),
+        closing(TopicEnds(project.settings.kafka, internal_topics)) as ends,
+    ):
+        pulse = Pulse(project, ends)
         write_heartbeat(project, Heartbeat(time_s=time.time(), state="starting"))
         yield pulse
         write_heartbeat(project, Heartbeat(time_s=time.time(), state="stopped"))

@@ -2,65 +2,67 @@
 
 from collections import Counter
 from collections.abc import Collection
-from concurrent.futures import Future
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
 
-from confluent_kafka import IsolationLevel, TopicPartition
-from confluent_kafka.admin import OffsetSpec
-from msgspec.structs import replace
+from confluent_kafka import OFFSET_END, KafkaException
 
 from clickloom_featurestore.settings import KafkaSettings
-from clickloom_workers.kafka.client import open_admin
+from clickloom_workers.kafka.client import close_soon, open_consumer
 from clickloom_workers.kafka.marks import Partition
+from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets
 
-_TIMEOUT_S = 10
-_Answers = dict[Partition, Future[Any]]
+_TIMEOUT_S = 4.0
+_Offsets = dict[Partition, int]
 
 
 class TopicEnds:
-    """It never waits for a broker. `internal` topics have one partition, and no lag is taken."""
+    """It asks on a thread of its own. `internal` topics have one partition, and no lag."""
 
     def __init__(self, kafka: KafkaSettings, internal: Collection[str] = ()) -> None:
-        client = kafka.client | {"allow.auto.create.topics": False}  # asking would create them
-        self._admin, self._inputs = open_admin(replace(kafka, client=client)), kafka.topics
+        self._consumers = [open_consumer(kafka, kafka.group_id, each) for each in ({}, UNCOMMITTED)]
+        self._inputs = kafka.topics
         # Asked from the start, or a worker that has never reached its topics would look well.
         self._firsts = {(topic, 0) for topic in (*kafka.topics, *internal)}
-        self._offsets: dict[Partition, int] = {}
-        self._ends: _Answers = {}
-        self._stable_ends: _Answers = {}  # where the oldest open transaction begins
+        self._thread = ThreadPoolExecutor(1, "ends")
+        self._answer: Future[list[_Offsets]] | None = None
+        self._offsets: _Offsets = {}
         self._open_since_s: dict[tuple[Partition, int], float] = {}
         self.lag: dict[str, int] = {}
         self.transactions_s: dict[str, float] = {}
         self.brokers_answer = True
 
-    def update(self, committed: dict[Partition, int], now_s: float) -> None:
-        """Take the answers to the last questions, and ask the next."""
-        self._admin.poll(0)
-        answers = [*self._ends.values(), *self._stable_ends.values()]
-        if not all(answer.done() for answer in answers):
-            return
-        self.brokers_answer = not any(answer.exception() for answer in answers)
-        self.lag, self.transactions_s = {}, {}
-        if self.brokers_answer:
-            self._take(now_s)
+    def update(self, committed: _Offsets, now_s: float) -> None:
+        """Take the answer to the last question, and ask the next."""
+        if self._answer is not None:
+            if not self._answer.done():
+                return
+            self.lag, self.transactions_s = {}, {}
+            try:
+                self._take(now_s, *self._answer.result())
+                self.brokers_answer = True
+            except KafkaException:
+                self.brokers_answer = False
         self._offsets = {at: offset for at, offset in committed.items() if at[0] in self._inputs}
-        self._stable_ends = self._ask(IsolationLevel.READ_COMMITTED)
-        self._ends = self._ask(IsolationLevel.READ_UNCOMMITTED)
+        self._answer = self._thread.submit(self._ask, self._firsts | self._offsets.keys())
 
-    def _take(self, now_s: float) -> None:
+    def close(self) -> None:
+        self._thread.shutdown()
+        for consumer in self._consumers:
+            close_soon(consumer)
+
+    def _ask(self, partitions: set[Partition]) -> list[_Offsets]:
+        for consumer in self._consumers:
+            while consumer.poll(0) is not None:  # errors, which the worker's own consumer gets too
+                pass
+        return [edge_offsets(each, partitions, OFFSET_END, _TIMEOUT_S) for each in self._consumers]
+
+    def _take(self, now_s: float, stable_ends: _Offsets, ends: _Offsets) -> None:
+        """A stable end is where the oldest open transaction begins."""
         lag, earlier_s, self._open_since_s = Counter[str](), self._open_since_s, {}
-        for at, answer in self._ends.items():
-            end, stable_end = answer.result().offset, self._stable_ends[at].result().offset
+        for at, end in ends.items():
             lag[at[0]] += max(end - self._offsets.get(at, end), 0)
-            if stable_end < end:
-                since_s = self._open_since_s[at, stable_end] = earlier_s.get(
-                    (at, stable_end), now_s
-                )
+            if stable_ends[at] < end:
+                transaction = at, stable_ends[at]
+                since_s = self._open_since_s[transaction] = earlier_s.get(transaction, now_s)
                 self.transactions_s[at[0]] = max(now_s - since_s, self.transactions_s.get(at[0], 0))
         self.lag = {topic: lag[topic] for topic, _ in self._offsets}
-
-    def _ask(self, level: IsolationLevel) -> _Answers:
-        latest: Any = OffsetSpec.latest()
-        asked = {TopicPartition(*at): latest for at in self._firsts | self._offsets.keys()}
-        answers = self._admin.list_offsets(asked, isolation_level=level, request_timeout=_TIMEOUT_S)
-        return {(at.topic, at.partition): answer for at, answer in answers.items()}
