@@ -1,10 +1,11 @@
 PYTHON ?= python3
 JOBS ?= 3
 FAULTS ?= 200
+PYTHONS ?= python3.11 python3.12 python3.13
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
-.PHONY: install demo test lint kafka faults peers constraints
+.PHONY: install demo test lint kafka faults installs peers bench constraints
 
 install: .venv/installed
 
@@ -37,10 +38,23 @@ kafka: .venv/installed-dev
 faults: .venv/installed-dev
 	$(BIN)/python -m tests.workers.cluster.faults --faults $(FAULTS)
 
+installs:
+	infra/installs.sh $(PYTHONS)
+
 # What the benchmarks compare with, kept apart from our own dependencies.
-peers:
+peers: .cache/peers/installed
+
+.cache/peers/installed: benchmarks/peers.txt benchmarks/peers/pom.xml
 	$(PYTHON) -m venv .cache/peers
-	.cache/peers/bin/pip install --quiet -r benchmarks/peers.txt
+	.cache/peers/bin/pip install --quiet --disable-pip-version-check -r benchmarks/peers.txt
+	rm -rf .cache/peers/jars
+	mvn -q -B -f benchmarks/peers/pom.xml -DoutputDirectory=$(CURDIR)/.cache/peers/jars \
+		org.apache.maven.plugins:maven-dependency-plugin:3.11.0:copy-dependencies
+	touch $@
+
+# Rewrites the tables of docs/benchmarks.md, so give it an idle machine. NAMES picks benchmarks.
+bench: .venv/installed-dev peers
+	$(BIN)/python -m benchmarks --write $(NAMES)
 
 constraints: .venv/installed-dev
 	$(BIN)/python -m pip freeze --exclude-editable > constraints.txt
