@@ -3,16 +3,18 @@
 import argparse
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import traceback
 from dataclasses import fields
 from importlib import import_module
+from pathlib import Path
 
 from benchmarks.benchmark import Benchmark, Found, progress
 from benchmarks.inputs import CACHE
-from benchmarks.page import quote
+from benchmarks.page import PAGE, quote
 from benchmarks.timing import cell, print_rows
 
 NAMES = (
@@ -46,7 +48,11 @@ def parser_of(kind: type[Benchmark] | None) -> argparse.ArgumentParser:
 def run(name: str, benchmark: Benchmark, only: list[str] | None, write: bool) -> list[str]:
     """Returns the cases that failed. A table keeps the written rows of cases that are left out."""
     cases, saved, failed = benchmark.cases(), CACHE / f"{name}.json", []
-    found: Found = json.loads(saved.read_text()) if write and only and saved.exists() else {}
+    page = PAGE
+    if not write:  # the same steps, on copies
+        folder = benchmark.new_folder()
+        saved, page = folder / saved.name, Path(shutil.copy(PAGE, folder))
+    found: Found = json.loads(saved.read_text()) if only and saved.exists() else {}
 
     def shown() -> tuple[dict, list]:
         known = {case: found[case] for case in cases if case in found}
@@ -60,9 +66,8 @@ def run(name: str, benchmark: Benchmark, only: list[str] | None, write: bool) ->
             for row in cases[case]():
                 found.setdefault(case, []).append(row)
                 progress("  " + "; ".join(f"{key} {cell(value)}" for key, value in row.items()))
-                if write:
-                    saved.write_text(json.dumps(found, indent=1))
-                    quote(*shown())
+                saved.write_text(json.dumps(found, indent=1))
+                quote(*shown(), page)
         except Exception:
             traceback.print_exc()
             failed.append(case)

@@ -1,108 +1,109 @@
-"""How long an impression takes from a Kafka producer to a Feast lookup, at half the peak rate.
+"""How long an impression takes from a Kafka producer to a Feast lookup, under load.
 
 The peak is the rate at which the worker clears a backlog. Probes, each for an ad of its own, are
 then sent among the traffic, and timed from when they were due, so that a late producer counts.
 """
 
-import argparse
 import json
-import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
 from itertools import islice
 from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from feast import FeatureStore
-from msgspec.structs import astuple
 
-from benchmarks.feast_peer import CLICKLOOM, kafka_project, produce, running, wait_for
-from benchmarks.timing import print_rows
+from benchmarks.benchmark import Benchmark, Cases
+from benchmarks.inputs import compile_kernels, events, lines_of
+from benchmarks.timing import BenchmarkError, Row, started
+from benchmarks.topics import counted, feed, fill, kafka_project
 from clickloom_featurestore.project import Project
-from clickloom_workers.simulator.market import Market
-from clickloom_workers.simulator.output import write_events
-from infra.broker import running_broker
+from clickloom_workers.jobs.init import init_project
 
 PROBES = 1000
 _POLL_SECONDS = 0.005
 
 
-def _feed(project: Project, path: Path, first: int, every: int, rate: float, started: Any) -> None:
+def _feed(project: Project, parts: list[Path], span: range, rate: float, began: Any) -> None:
+    """Each step of `span` is traffic, ended by a probe that is named for the step."""
+
     def with_probes(lines: Iterator[bytes]) -> Iterator[bytes]:
-        started.value = time.monotonic()
-        for probe in range(PROBES):
-            yield from (traffic := list(islice(lines, every - 1)))
-            name, timestamp = f"probe-{probe}", json.loads(traffic[-1])["timestamp"]
+        began.value = time.monotonic()
+        for number in span:
+            yield from (traffic := list(islice(lines, span.step - 1)))
+            name, timestamp = f"probe-{number}", json.loads(traffic[-1])["timestamp"]
             fields = {"impression_id": name, "ad_id": name, "timestamp": timestamp, "position": 1}
             yield json.dumps({"type": "impression", **fields}).encode()
 
     kafka = project.settings.kafka
-    with path.open("rb") as file:
-        next(islice(file, first - 1, None))
-        produce(kafka.bootstrap_servers, kafka.impressions_topic, with_probes(file), rate)
+    lines = iter(list(islice(lines_of(parts), span.start, span.stop)))  # unpacked beforehand
+    feed(kafka.bootstrap_servers, kafka.impressions_topic, with_probes(lines), rate)
 
 
-def peak_rate(project: Project, backlog: int) -> float:
-    """Events a second, from the first fifth of the backlog on, which leaves out starting up."""
-
-    def counted() -> int:
-        return sum(astuple(project.manifest().tallies))
-
-    wait_for(lambda: counted() >= backlog // 5)
-    started, first = time.monotonic(), counted()
-    wait_for(lambda: counted() >= backlog)
-    return (backlog - first) / (time.monotonic() - started)
-
-
-def delays_ms(project: Project, path: Path, first: int, live: int, rate: float) -> list[float]:
-    store, every = FeatureStore(str(project.folder)), live // PROBES
+def delays_ms(project: Project, parts: list[Path], live: int, rate: float) -> list[float]:
+    store, first, every = FeatureStore(str(project.folder)), counted(project), live // PROBES
+    span = range(first, first + PROBES * every, every)
 
     def seen(probes: range) -> int:
         ads = {"ad_id": [f"probe-{probe}" for probe in probes]}
         found = store.get_online_features(["ad_stats:ad_impressions"], ads).to_dict()
         return [*found["ad_impressions"], None].index(None)
 
-    assert not seen(range(1))
+    assert not seen(span[:1])
     spawn, delays = get_context("spawn"), list[float]()
-    started = spawn.Value("d")
-    feed = spawn.Process(
-        target=_feed, args=(project, path, first, every, rate, started), daemon=True
-    )
-    feed.start()
+    began = spawn.Value("d")
+    spawn.Process(target=_feed, args=(project, parts, span, rate, began), daemon=True).start()
     deadline = time.monotonic() + live / rate + 120
     while len(delays) < PROBES and time.monotonic() < deadline:
         time.sleep(_POLL_SECONDS)
-        waiting = range(len(delays), min(len(delays) + 100, PROBES))
-        for probe in waiting[: seen(waiting)]:
-            delays.append(1000 * (time.monotonic() - started.value - (probe + 1) * every / rate))
+        for _ in range(seen(span[len(delays) : len(delays) + 100])):
+            delays.append(
+                1000 * (time.monotonic() - began.value - (len(delays) + 1) * every / rate)
+            )
     if len(delays) < PROBES:
-        raise SystemExit(f"Only {len(delays)} of {PROBES} probes showed in a lookup.")
+        raise BenchmarkError(f"Only {len(delays)} of {PROBES} probes showed in a lookup.")
     return delays
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backlog", type=int, default=1_000_000, help="events, for the peak")
-    parser.add_argument("--live", type=int, default=1_000_000, help="events among the probes")
-    parser.add_argument("--share", type=float, default=0.5, help="of the peak rate, to send at")
-    options = parser.parse_args()
-    with tempfile.TemporaryDirectory() as name, running_broker() as broker:
-        path, topic = Path(name, "events.jsonl"), broker.create_topic()
-        write_events(Market(options.backlog + options.live, seed=100, days=1), path)
-        project = kafka_project(Path(name, "project"), broker, topic)
-        with path.open("rb") as file:
-            produce(broker.bootstrap_servers, topic, islice(file, options.backlog))
-        with running(*CLICKLOOM, "-C", project.folder, "worker"):
-            peak = peak_rate(project, options.backlog)
-            rate = peak * options.share
-            delays = delays_ms(project, path, options.backlog, options.live, rate)
-    p50, p99, longest = np.percentile(delays, [50, 99, 100]).tolist()
-    result = {"peak events/s": peak, "sent events/s": rate, "probes": PROBES}
-    result |= {"p50 ms": p50, "p99 ms": p99, "max ms": longest}
-    print_rows([result])
+@dataclass
+class Freshness(Benchmark):
+    backlog: int = 1_000_000  # impressions, for the peak
+    live: int = 1_000_000  # events among the probes at half the peak, and half as many at a quarter
 
+    TRIAL: ClassVar = {"backlog": 140_000, "live": 40_000}
 
-if __name__ == "__main__":
-    main()
+    def prepare(self) -> None:
+        compile_kernels()
+        self._parts()
+
+    def cases(self) -> Cases:
+        return {
+            "quarter": partial(self._measure, "A quarter of the peak", 0.25),
+            "half": partial(self._measure, "Half of the peak", 0.5),
+        }
+
+    def _parts(self) -> list[Path]:
+        return events(self.backlog + self.live * 3 // 2, days=1)
+
+    @cached_property
+    def _caught_up(self) -> tuple[Project, float]:
+        """A running worker's project, and its events a second after a fifth of the backlog."""
+        self.prepare()
+        topic = self.broker.create_topic()
+        project = init_project(kafka_project(self.new_folder(), self.broker, topic).folder)
+        backlog = fill(self.broker, topic, lines_of(self._parts(), self.backlog))
+        worker = self.resources.enter_context(started(project.folder, "worker"))
+        from_s, first = worker.wait_for(lambda: counted(project) >= backlog // 5), counted(project)
+        until_s = worker.wait_for(lambda: counted(project) >= backlog)
+        return project, (backlog - first) / (until_s - from_s)
+
+    def _measure(self, load: str, share: float) -> Iterator[Row]:
+        project, peak = self._caught_up
+        delays = delays_ms(project, self._parts(), int(self.live * 2 * share), peak * share)
+        p50, p99, longest = (np.percentile(delays, [50, 99, 100]) / 1000).tolist()
+        seconds = {"Median, s": p50, "p99, s": p99, "Longest, s": longest}
+        yield {"Load": load, "Events a second": peak * share, **seconds}

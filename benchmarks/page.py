@@ -19,7 +19,7 @@ def _replaced(text: str, name: str, body: str) -> str:
     return f"{text[:start]}\n{body}\n\n{text[end:]}"
 
 
-def quote(tables: dict[str, list[Row]], goals: list[Row], page: Path = PAGE) -> None:
+def quote(tables: dict[str, list[Row]], goals: list[Row], page: Path) -> None:
     """Replace each table. A goal replaces the line that has its first two cells, or is added."""
     text = page.read_text()
     for name, rows in tables.items():

@@ -4,31 +4,31 @@ Both answer the same question, by different work. clickloom replays its log, so 
 the log. DuckDB has the features ready made, and making them is not timed: a Parquet file for each
 view, and a TTL of a second to keep its join small. Each log gives two cases. In one, DuckDB holds
 the same history: a row for each key at each impression. In the other, it holds only the rows that
-will be asked for. Each side is warmed up, then the two take turns, and the medians are given.
+will be asked for. Each side is warmed up, and then the two take turns.
 """
 
-import argparse
-import json
-import tempfile
+import shutil
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import timedelta
-from pathlib import Path
-from typing import Any
+from functools import partial
+from typing import ClassVar
 
 import numpy as np
 import pandas as pd
 from feast import FeatureStore
 
+from benchmarks.benchmark import Benchmark, Cases, Found, Goal
 from benchmarks.feast_peer import assert_same, stock_store
-from benchmarks.timing import clickloom, print_rows
+from benchmarks.inputs import ingested
+from benchmarks.timing import Row
 from clickloom_featurestore.feast_plugin.historical import logged_impressions
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_workers.jobs.init import init_project
-from clickloom_workers.simulator.market import Market
-from clickloom_workers.simulator.output import write_events
 
+_ASKED, _SAME = "Only the rows asked for", "The same history"
 _ROW_GROUP = 122_880  # DuckDB's own size: it scans one group on one thread
 
 
@@ -46,52 +46,50 @@ def fill_files(stock: FeatureStore, history: pd.DataFrame) -> None:
         table.to_parquet(view.batch_source.path, index=False, row_group_size=_ROW_GROUP)
 
 
-def measure(folder: Path, impressions: int, asked: int, repeats: int) -> Iterator[dict[str, Any]]:
-    project = init_project(folder / "ours")
-    write_events(Market(impressions, seed=100), folder / "events.jsonl")
-    clickloom(project.folder, "ingest", folder / "events.jsonl")
-    clickloom(project.folder, "train")
-    with open_history(project) as log:
-        logged = logged_impressions(log, 0, END_OF_TIME_US)
-    rows = logged.drop_duplicates().sample(asked, random_state=0).reset_index(drop=True)
-    store = FeatureStore(str(project.folder))
-    stock = stock_store(folder / "stock", store, timedelta(seconds=1), offline_store="duckdb")
-    for case, held in (("the asked rows", rows), ("the same history", logged)):
-        fill_files(stock, timed(store, held)[0])  # this warms clickloom up
-        if held is rows:
-            timed(stock, rows.head(100))
-        times = []
-        for _ in range(repeats):
-            (ours, *mine), (theirs, *other) = timed(store, rows), timed(stock, rows)
-            times.append(mine + other)
-        assert_same(ours, rows.merge(theirs, how="left"), ours.columns.difference(rows.columns))
-        wall_s, cpu_s, their_wall_s, their_cpu_s = np.median(times, axis=0).tolist()
-        yield {
-            "log": impressions,
-            "DuckDB holds": case,
-            "features": len(ours.columns) - len(rows.columns),
-            "clickloom s": wall_s,
-            "CPU s": cpu_s,
-            "DuckDB s": their_wall_s,
-            "DuckDB CPU s": their_cpu_s,
-            "ratio": their_wall_s / wall_s,
-        }
+@dataclass
+class Retrieval(Benchmark):
+    small: int = 300_000  # impressions in the log
+    large: int = 1_000_000
+    rows: int = 100_000  # to retrieve
+    repeats: int = 1
 
+    TRIAL: ClassVar = {"small": 20_000, "large": 20_000, "rows": 500}
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    logs = [300_000, 1_000_000]
-    parser.add_argument("--impressions", type=int, nargs="+", default=logs, help="in each log")
-    parser.add_argument("--rows", type=int, default=100_000, help="to retrieve")
-    parser.add_argument("--repeats", type=int, default=3)
-    options = parser.parse_args()
-    results: list[dict[str, Any]] = []
-    for impressions in options.impressions:
-        with tempfile.TemporaryDirectory() as name:
-            results += measure(Path(name), impressions, options.rows, options.repeats)
-    print(json.dumps({**vars(options), "results": results}))
-    print_rows(results)
+    def prepare(self) -> None:
+        ingested(self.small), ingested(self.large)
 
+    def cases(self) -> Cases:
+        return {size: partial(self._measure, getattr(self, size)) for size in ("small", "large")}
 
-if __name__ == "__main__":
-    main()
+    def goals(self, found: Found) -> Iterator[Goal]:
+        for row in found.get("large", ()):
+            peer = f"Feast on DuckDB, holding {row['DuckDB holds'].lower()}"
+            yield Goal("Historical retrieval", peer, 5, row["Ratio"])
+
+    def _measure(self, impressions: int) -> Iterator[Row]:
+        project = init_project(shutil.copytree(ingested(impressions), self.new_folder() / "ours"))
+        with open_history(project) as log:
+            logged = logged_impressions(log, 0, END_OF_TIME_US)
+        rows = logged.drop_duplicates().sample(self.rows, random_state=0).reset_index(drop=True)
+        store, ttl = FeatureStore(str(project.folder)), timedelta(seconds=1)
+        stock = stock_store(self.new_folder(), store, ttl, offline_store="duckdb")
+        for case, held in ((_ASKED, rows), (_SAME, logged)):
+            fill_files(stock, timed(store, held)[0])  # this warms clickloom up
+            if held is rows:
+                timed(stock, rows.head(100))
+            times = []
+            for _ in range(self.repeats):
+                (ours, *mine), (theirs, *other) = timed(store, rows), timed(stock, rows)
+                times.append(mine + other)
+            assert_same(ours, rows.merge(theirs, how="left"), ours.columns.difference(rows.columns))
+            wall_s, cpu_s, their_wall_s, their_cpu_s = np.median(times, axis=0).tolist()
+            yield {
+                "Impressions in the log": impressions,
+                "DuckDB holds": case,
+                "Features": len(ours.columns) - len(rows.columns),
+                "clickloom, s": wall_s,
+                "Its CPU, s": cpu_s,
+                "DuckDB, s": their_wall_s,
+                "DuckDB's CPU, s": their_cpu_s,
+                "Ratio": their_wall_s / wall_s,
+            }

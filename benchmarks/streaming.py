@@ -1,148 +1,218 @@
-"""CPU for each impression read from Kafka: both wirings, each role, the ceiling and Quix Streams.
+"""CPU for each impression read from Kafka: both wirings, the ceiling, and three stream processors.
 
 Ours has the default settings and includes starting, folding and stopping. The broker's CPU is left
-out for all. Quix gets the first part of the same impressions, and its start-up is left out.
+out for all. The peers and the cluster get the start of the same log.
 """
 
-import argparse
-import json
-import os
-import subprocess
-import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
-from itertools import islice
-from pathlib import Path
+from dataclasses import dataclass
+from functools import cached_property, partial
+from threading import Event
+from typing import ClassVar, NamedTuple
 
-import msgspec
-from confluent_kafka import OFFSET_BEGINNING, Producer, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 
-from benchmarks.feast_peer import CLICKLOOM, kafka_project, produce, wait_for
-from benchmarks.timing import PEER_PYTHON, clickloom, print_rows
+from benchmarks.benchmark import Benchmark, Cases, Found, Goal, progress
+from benchmarks.inputs import compile_kernels, events, lines_of
+from benchmarks.stream_peers import FAUST, QUIX, STREAMS, Peer, our_counts, peer_cpu_s
+from benchmarks.timing import Cost, Row, clickloom, require_equal, started
+from benchmarks.topics import counted, fill, kafka_project
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.kafka.client import open_consumer, poll
-from clickloom_workers.reading.messages import MessageDecoder
-from clickloom_workers.simulator.market import Market
-from clickloom_workers.simulator.output import write_events
-from infra.broker import Broker, running_broker
+from clickloom_workers.kafka.client import open_consumer
+from clickloom_workers.kafka.source import KafkaSource
 
 PARTITIONS = 4
+_COST = "µs of CPU an impression"
+_ROLES = {"join": "Cluster: `join`", "embed": "Cluster: `embed`, with its store"}
+_STORE, _SUMMED = "Cluster: `store`", "Cluster: `join` and `embed` summed"
 _HOUR_US = 3_600_000_000
+_WARM_UP = 2000
 
 
-def ceiling_cpu_s(project: Project, messages: int) -> float:
-    kafka, decoder = project.settings.kafka, MessageDecoder(project.settings)
-    with closing(open_consumer(kafka, "ceiling")) as consumer:
-        topic, started = kafka.impressions_topic, time.process_time()
-        consumer.assign([TopicPartition(topic, n, OFFSET_BEGINNING) for n in range(PARTITIONS)])
-        while messages:
-            if polled := poll(consumer)[0]:
-                decoder.decode([message.value() for message in polled], str, None)
-            messages -= len(polled)
-        return time.process_time() - started
+class Topic(NamedTuple):
+    name: str
+    impressions: int
+    events: int
+
+    def partitions(self, *offset: int) -> list[TopicPartition]:
+        return [TopicPartition(self.name, number, *offset) for number in range(PARTITIONS)]
 
 
-def role_cpu_s(project: Project, role: str, finished: Callable[[], object]) -> float:
-    command = [*CLICKLOOM, "-C", str(project.folder), "worker", "--cluster", "--role", role]
-    process = subprocess.Popen(command)
-    try:
-        wait_for(finished, 3600)
-    finally:
-        process.terminate()
-    usage = os.wait4(process.pid, 0)[2]
-    return usage.ru_utime + usage.ru_stime
+def _row(work: str, impressions: int, cpu_s: float) -> Row:
+    costs = {_COST: 1e6 * cpu_s / impressions, "Per CPU-second": impressions / cpu_s}
+    return {"Work": work, "Impressions": impressions, **costs}
 
 
-def cluster_cpu_s(projects: list[Project], embedded: Project, messages: int) -> dict[str, float]:
-    """The roles run one after another, so that each has the machine to itself."""
-    join, embed, store = projects
-    goal, settings = embedded.manifest(), join.settings
-    partitions = [TopicPartition(settings.kafka.impressions_topic, n) for n in range(PARTITIONS)]
-
-    def replicated(project: Project) -> bool:
-        return project.manifest().tallies == goal.tallies
-
-    def trained() -> bool:
-        trained_us = MatrixReader(embed.matrix).trained_until_us
-        return replicated(embed) and trained_us > goal.newest_us - 2 * _HOUR_US
-
-    role_cpu_s(embed, "embed", (embed.log / "manifest.json").exists)  # founds the cluster
-    with closing(open_consumer(settings.kafka, Names.of(settings).join_group)) as group:
-
-        def relayed() -> bool:
-            return sum(each.offset for each in group.committed(partitions)) == messages
-
-        costs = {"join": role_cpu_s(join, "join", relayed)}
-    costs["embed"] = role_cpu_s(embed, "embed", trained)
-    costs["store"] = role_cpu_s(store, "store", lambda: replicated(store))
-    return costs
+def _role_cpu_s(project: Project, role: str, finished: Callable[[], object]) -> float:
+    with started(project.folder, "worker", "--cluster", "--role", role) as host:
+        host.wait_for(finished, 600)
+        return host.stop().cpu_s
 
 
-def quix_cpu_s(broker: Broker, project: Project, path: Path, count: int) -> float:
-    with path.open("rb") as file:
-        lines = list(islice((line for line in file if b'"impression"' in line[:24]), count))
-    topic, producer = (
-        broker.create_topic(1),
-        Producer({"bootstrap.servers": broker.bootstrap_servers}),
-    )
-    for line in lines:
-        producer.produce(topic, line, b"all")
-        producer.poll(0)
-    producer.flush()
-    on_top = [event["ad_id"] for event in map(msgspec.json.decode, lines) if event["position"] == 1]
-    families = {name: family.fields for name, family in project.settings.families.items()}
-    arguments = [broker.bootstrap_servers, topic, path.with_name("quix"), count]
-    arguments += [json.dumps(families).replace("age_band", "age"), on_top[0]]
-    peer = Path(__file__).with_name("quix_peer.py")
-    result = json.loads(subprocess.check_output([PEER_PYTHON, peer, *map(str, arguments)]))
-    assert result["top_count"] == on_top.count(on_top[0])
-    return float(result["cpu_s"])
+@dataclass
+class Streaming(Benchmark):
+    impressions: int = 10_000_000
+    cluster: int = 1_500_000  # the first impressions, as are the rest; the ceiling takes these too
+    streams: int = 1_000_000
+    quix: int = 100_000
+    faust: int = 5000
 
+    TRIAL: ClassVar = {
+        "impressions": 20_000,
+        "cluster": 10_000,
+        "streams": 5000,
+        "quix": 2000,
+        "faust": 200,
+    }
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=2_000_000)
-    parser.add_argument("--peer-impressions", type=int, default=60_000)
-    size, peer_size = vars(parser.parse_args()).values()
-    with tempfile.TemporaryDirectory() as name, running_broker() as broker:
-        folder, topic = Path(name), broker.create_topic(PARTITIONS)
-        counts = write_events(Market(size, seed=100), folder / "events.jsonl")
-        with (folder / "events.jsonl").open("rb") as file:
-            produce(broker.bootstrap_servers, topic, file)
-        os.environ["CLICKLOOM_CLUSTER__NAME"] = topic
-        names = ("embedded", "join", "embed", "store")
-        embedded, *hosts = (kafka_project(folder / each, broker, topic) for each in names)
-        messages = counts.impressions + counts.clicks
-        whole = clickloom(embedded.folder, "worker", "--until-caught-up")
-        roles = cluster_cpu_s(hosts, embedded, messages)
-        costs_s = {
-            "Consuming and decoding alone": ceiling_cpu_s(embedded, messages) / size,
-            "Embedded worker": whole.cpu_s / size,
-            "Cluster: join": roles["join"] / size,
-            "Cluster: store": roles["store"] / size,
-            "Cluster: embed, with its store": roles["embed"] / size,
-            "Cluster: join and embed together": (roles["join"] + roles["embed"]) / size,
-            "Quix Streams, counters alone": quix_cpu_s(
-                broker, embedded, folder / "events.jsonl", peer_size
-            )
-            / peer_size,
+    def prepare(self) -> None:
+        compile_kernels()
+        for size in (self.streams, self.quix, self.faust):
+            our_counts(events(self.impressions), size)
+
+    def cases(self) -> Cases:
+        return {
+            "embedded": self._embedded,
+            "ceiling": self._ceiling,
+            "streams": partial(self._peer, STREAMS, self.streams),
+            "quix": partial(self._peer, QUIX, self.quix),
+            "faust": partial(self._peer, FAUST, self.faust),
+            "cluster": self._cluster,
         }
-    print_rows(
-        [
-            {
-                "Work": work,
-                "µs of CPU an impression": cost * 1e6,
-                "Impressions per CPU-second": 1 / cost,
-                "Cost against the embedded worker": cost / costs_s["Embedded worker"],
-            }
-            for work, cost in costs_s.items()
+
+    def tables(self, found: Found) -> dict[str, list[Row]]:
+        rows = [row for each in found.values() for row in each]
+        costs = {row["Work"]: row[_COST] for row in found.get("cluster", ()) if "Work" in row}
+        roles = {"`join`, in all": _ROLES["join"], "Each `store`": _STORE}
+        roles["The `embed` leader"] = _ROLES["embed"]
+        sizing = [
+            {"Impressions a second": rate}
+            | {title: round(rate * costs[role] / 1e6, 1) for title, role in roles.items()}
+            for rate in (10_000, 50_000, 100_000, 200_000, 1_000_000)
+            if _STORE in costs
         ]
-    )
-    print(f"\nThe embedded worker took {whole.wall_s:.1f} s and at most {whole.peak_mib:,.0f} MiB.")
+        return {
+            "streaming": [row for row in rows if "Work" in row],
+            "worker": [row for row in rows if "Work" not in row],
+            "sizing": sizing,
+        }
 
+    def goals(self, found: Found) -> Iterator[Goal]:
+        whole = "Kafka to join, counters, embedding and log, per CPU-second"
+        for case, peer, target in (
+            ("quix", QUIX, 20),
+            ("faust", FAUST, 200),
+            ("streams", STREAMS, 2),
+        ):
+            if case in found and "embedded" in found:
+                ratio = found[case][0][_COST] / found["embedded"][0][_COST]
+                yield Goal(whole, peer.title, target, ratio)
+        for row in found.get("cluster", ()):
+            if row["Work"] == _SUMMED:
+                ratio = found["cluster"][0][_COST] / row[_COST]
+                yield Goal(
+                    "Cluster wiring, all roles' CPU summed", "Our embedded wiring", 0.6, ratio
+                )
 
-if __name__ == "__main__":
-    main()
+    def _topic(self, impressions: int) -> Topic:
+        lines = lines_of(events(self.impressions), impressions)
+        name = self.broker.create_topic(PARTITIONS)
+        progress(f"  producing {impressions:,} impressions")
+        return Topic(name, impressions, fill(self.broker, name, lines, PARTITIONS))
+
+    @cached_property
+    def _start(self) -> Topic:
+        return self._topic(self.cluster)
+
+    @cached_property
+    def _warm_up(self) -> Topic:
+        """A worker has read it, so its kernels are compiled."""
+        compile_kernels()
+        topic = self._topic(_WARM_UP)
+        clickloom(self._project(topic).folder, "worker", "--until-caught-up")
+        return topic
+
+    def _project(self, topic: Topic) -> Project:
+        return kafka_project(self.new_folder(), self.broker, topic.name)
+
+    def _worker(self, topic: Topic) -> tuple[Project, Cost]:
+        self._warm_up  # noqa: B018
+        project = self._project(topic)
+        with started(project.folder, "worker", "--until-caught-up") as worker:
+            for fifths in range(1, 5):
+                worker.wait_for(lambda goal=topic.events * fifths // 5: counted(project) >= goal)
+                progress(f"  {counted(project):,} events")
+            cost = worker.finish()
+        tallies = project.manifest().tallies
+        found = tallies.impressions, tallies.impressions + tallies.clicks + tallies.late_clicks
+        require_equal("Impressions and events", found, (topic.impressions, topic.events))
+        return project, cost
+
+    def _embedded(self) -> Iterator[Row]:
+        cost = self._worker(self._topic(self.impressions))[1]
+        yield _row("Embedded worker", self.impressions, cost.cpu_s)
+        yield {
+            "Impressions": self.impressions,
+            "Seconds": cost.wall_s,
+            "Impressions a second": self.impressions / cost.wall_s,
+            "Peak MiB": cost.peak_mib,
+            "Longest stall, s": cost.stall_s,
+        }
+
+    def _ceiling(self) -> Iterator[Row]:
+        def consume(topic: Topic) -> int:
+            with closing(open_consumer(self._project(topic).settings.kafka, "ceiling")) as consumer:
+                consumer.assign(topic.partitions(OFFSET_BEGINNING))
+                taken = 0
+                while taken < topic.events:
+                    taken += sum(not each.error() for each in consumer.consume(2048, 0.1))
+                return taken
+
+        def decode(topic: Topic) -> int:
+            project = self._project(topic)
+            with closing(KafkaSource(project.settings, project.manifest(), None, False)) as source:
+                return sum(len(batch.events) for batch in source.batches(Event(), True))
+
+        decode(self._warm_up)
+        for work, read in (("Consuming alone", consume), ("Consuming and decoding alone", decode)):
+            topic, started_s = self._start, time.process_time()
+            require_equal("Events", read(topic), topic.events)
+            yield _row(work, topic.impressions, time.process_time() - started_s)
+
+    def _peer(self, peer: Peer, impressions: int) -> Iterator[Row]:
+        parts = events(self.impressions)
+        cpu_s = peer_cpu_s(peer, self.broker, parts, impressions, self.new_folder())
+        yield _row(peer.title, impressions, cpu_s)
+
+    def _cluster(self) -> Iterator[Row]:
+        """The roles run one after another, so that each has the machine to itself."""
+        topic = self._start
+        embedded, cost = self._worker(topic)
+        yield _row("Embedded worker, on the cluster's input", topic.impressions, cost.cpu_s)
+        goal, (join, embed, store) = embedded.manifest(), map(self._project, [topic] * 3)
+
+        def replicated(project: Project) -> bool:
+            return project.manifest().tallies == goal.tallies
+
+        def trained() -> bool:
+            closed_us = goal.newest_us - _HOUR_US
+            return replicated(embed) and MatrixReader(embed.matrix).trained_until_us > closed_us
+
+        _role_cpu_s(embed, "embed", (embed.log / "manifest.json").exists)  # founds the cluster
+        group = open_consumer(join.settings.kafka, Names.of(join.settings).join_group)
+        with closing(group):
+
+            def relayed() -> bool:
+                return sum(p.offset for p in group.committed(topic.partitions())) == topic.events
+
+            join_s = _role_cpu_s(join, "join", relayed)
+        yield _row(_ROLES["join"], topic.impressions, join_s)
+        embed_s = _role_cpu_s(embed, "embed", trained)
+        yield _row(_ROLES["embed"], topic.impressions, embed_s)
+        yield _row(_SUMMED, topic.impressions, join_s + embed_s)
+        store_s = _role_cpu_s(store, "store", partial(replicated, store))
+        yield _row(_STORE, topic.impressions, store_s)

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, Self
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = ROOT / ".cache/peers"  # `make peers`
 PEER_PYTHON = PEERS / "bin/python"
+PEER_SOURCES = ROOT / "benchmarks/peers"
 CLICKLOOM = (sys.executable, "-m", "clickloom_workers")
 _SAMPLE_S = 0.05
 
@@ -105,6 +106,13 @@ def clickloom(folder: Path, *arguments: object, **environment: str) -> Cost:
     """Run a command to its end. Start-up counts."""
     with started(folder, *arguments, **environment) as child:
         return child.finish()
+
+
+def run_peer(script: str, *arguments: object) -> None:
+    """With one BLAS thread, as idle ones spin and would add to its CPU time."""
+    command = [PEER_PYTHON, PEER_SOURCES / script, *arguments]
+    with Child(command, OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1") as child:
+        child.finish()
 
 
 def require_equal(what: str, found: object, expected: object) -> None:
