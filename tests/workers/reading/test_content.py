@@ -10,7 +10,16 @@ import pytest
 from pyarrow import parquet
 
 from clickloom_models.errors import ClickloomError
-from tests.workers.reading.samples import START_S, decode, impression, lines, read, read_bytes
+from clickloom_workers.reading import parquet as parquet_reader
+from tests.workers.reading.samples import (
+    START_S,
+    Outcome,
+    decode,
+    impression,
+    lines,
+    read,
+    read_bytes,
+)
 
 RECORDS = [impression(at, query=f'é [{at}], "x" \\', interests=["b", "a"]) for at in range(5)]
 
@@ -145,3 +154,52 @@ def test_parquet_id_too_long_for_its_float_is_rejected_and_a_time_is_not(tmp_pat
         ["id has lost digits"],
     )
     assert outcome.column("time_us") == [START_S * 10**6] * 2
+
+
+def test_parquet_that_version_0_1_0_ingested_is_skipped_and_its_rows_keep_their_ids(tmp_path):
+    queries = [f"q{at}" for at in range(12)]
+    outcome = Outcome(sources={"files": {"750:614998dafb7d0ffc": [0, 10, 0]}})
+    for rows, skipped, added in ((10, 1, []), (12, 0, ["q10", "q11"]), (12, 1, ["q10", "q11"])):
+        (tmp_path / "a").write_bytes(labelled_parquet(query=queries[:rows]))
+        read(tmp_path, "a", after=outcome)
+        assert (len(outcome.skipped), outcome.column("query")) == (skipped, added)
+    shorter = read_bytes(tmp_path, labelled_parquet(query=queries[:9]))
+    assert shorter.column("impression_id")[:2] == ["3765014936066348501", "15259315941674764985"]
+
+
+UNREAD = {
+    "text": (pa.string(), "a", "b"),
+    "bytes": (pa.binary(), b"\xff", b"\xfe"),
+    "whole": (pa.int8(), 0, None),
+    "fraction": (pa.float32(), 0.5, 0.25),
+    "flag": (pa.bool_(), False, None),
+    "decimal": (pa.decimal128(30, 2), Decimal(1), Decimal(2)),
+    "time": (pa.timestamp("ms"), 1, 2),
+    "list": (pa.list_(pa.string()), ["a", "b"], ["b", "a"]),
+    "struct": (pa.struct({"a": pa.int8(), "b": pa.int8()}), {"a": 1}, {"b": 1}),
+    "map": (pa.map_(pa.int8(), pa.string()), [(1, "a")], [(1, "b")]),
+}
+
+
+@pytest.mark.parametrize("name", UNREAD)
+def test_parquet_is_known_by_every_value_and_not_by_its_batches(tmp_path, monkeypatch, name):
+    kind, usual, other = UNREAD[name]
+    outcome = read_bytes(tmp_path, labelled_parquet(extra=pa.array([usual] * 3, kind)))
+    monkeypatch.setattr(parquet_reader, "BATCH_ROWS", 2)
+    for values, rows in (([usual] * 3 + [other], 4), ([usual, usual, other], 7)):
+        (tmp_path / "a").write_bytes(labelled_parquet(extra=pa.array(values, kind)))
+        assert len(read(tmp_path, "a", after=outcome).events) == rows
+
+
+def test_rejected_parquet_row_keeps_its_unread_columns(tmp_path):
+    data = labelled_parquet(position=[1] * 99 + [-1], note=list(range(100)))
+    (reject,) = read_bytes(tmp_path, data).rejects
+    assert reject["place"].endswith("row 100")
+    assert json.loads(reject["record"])["note"] == 99
+
+
+def test_parquet_row_past_a_limit_leaves_the_others_their_values(tmp_path):
+    data = labelled_parquet(query=list("abc"), interests=[[1], [1] * 300_000, [3]])
+    outcome = read_bytes(tmp_path, data)
+    assert (outcome.column("query"), outcome.column("interests")) == (["a", "c"], ["1", "3"])
+    assert outcome.causes == ["too many values"]

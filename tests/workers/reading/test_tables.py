@@ -6,6 +6,7 @@ import pytest
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.events import Kind
+from clickloom_workers.reading import tables
 from tests.workers.reading.samples import START_S, START_US, decode, read, read_bytes
 
 NAMES = ["timestamp", "impression_id", "position", "ad_id", "query", "clicked"]
@@ -185,3 +186,20 @@ def test_dates_with_dots_and_the_month_first_are_refused_until_the_setting_says(
 def test_date_written_as_digits_is_not_read_as_unix_time(tmp_path):
     with pytest.raises(ClickloomError, match="before 1990"):
         read_bytes(tmp_path, dated("202603011000"))
+
+
+@pytest.mark.parametrize("delimiter", ",\t")
+def test_regular_rows_read_as_they_would_one_by_one(tmp_path, monkeypatch, delimiter):
+    rng = random.Random(0)
+
+    def cell():
+        text = "".join(rng.choices(f'aaaé#\0"\r\n{delimiter}', k=rng.randrange(4)))
+        return text if rng.random() < 0.3 else '"{}"'.format(text.replace('"', '""'))
+
+    rows = [NAMES, *([str(START_S), f"i{at}", "1", "a", cell(), "0"] for at in range(400))]
+    text = "".join(delimiter.join(row) + rng.choice(["\n", "\r\n"]) for row in rows)
+    outcome = read_bytes(tmp_path, text)
+    monkeypatch.setattr(tables, "_find_regular_rows", lambda *_: None)
+    one_by_one = read_bytes(tmp_path, text)
+    assert (outcome.events, outcome.rejects) == (one_by_one.events, one_by_one.rejects)
+    assert len(outcome.events) > 300 and outcome.rejects

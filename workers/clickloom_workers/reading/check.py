@@ -14,13 +14,14 @@ import polars as pl
 from clickloom_featurestore.settings import Settings
 from clickloom_workers.events import Kind
 from clickloom_workers.reading import suggestions
-from clickloom_workers.reading.content import Content, open_content
+from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.decoding import POSITION_ZERO
 from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
 from clickloom_workers.reading.layouts import field_names, fold, layout_of
 from clickloom_workers.reading.sorting import Spool
 from clickloom_workers.reading.trial_join import Matches, TrialJoin
+from clickloom_workers.reading.unpacking import open_content
 
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 

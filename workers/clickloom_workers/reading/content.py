@@ -1,67 +1,59 @@
-"""Any file as lines of UTF-8: JSON Lines, or a delimited table.
+"""What a file holds, however it was packed: lines of UTF-8, or Parquet rows.
 
-Files are recognised, and seen to have grown, by these lines and not by how they were packed.
+A *version* of a file is named by the size and digest of what it held then. One that starts with a
+known version has grown from it.
 """
 
 import codecs
-import io
 import re
-import tempfile
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
-from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import pyarrow as pa
-from isal import igzip, isal_zlib
+import xxhash
 
-from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.inputs import Input
-from clickloom_workers.reading.json_arrays import one_record_a_line
 from clickloom_workers.reading.limits import MAX_RECORD_BYTES
-from clickloom_workers.reading.parquet import parquet_lines
+from clickloom_workers.reading.parquet import as_json_lines, parquet_batches
 
 CHUNK_BYTES = 8 << 20
-_BLOCK_BYTES = 1 << 20
-_IN_MEMORY_BYTES = 16 << 20
 
-_MARKS = {
-    codecs.BOM_UTF8: "utf-8",
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
-_ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\xd0\xcf\x11\xe0", b"Obj\x01", b"ARROW1")
-_DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, igzip.BadGzipFile, pa.ArrowException)
-# A list on the first line, with an object on the next, is a bad record in JSON Lines.
-_JSON_ARRAY = re.compile(rb"(?!\s*+\[.*\]\s*\n\{)\s*+\[\s*(?:[{\]]|null)")
-_INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
 # Bytes that point to damage more than to another encoding.
 _NOT_TEXT = re.compile(rb"[\x00-\x08\xff]")
-_JSON_LINE = re.compile(rb'(?:\A|\n)[ \t]*\{[ \t]*["}]')
+_OF_ROWS = ":rows"
+_HASH_BYTES = 8
+_HEAD_ROWS = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Content:
+class _Stored:
     """The first `size` bytes of `file`, which may be growing."""
 
     name: str
     file: IO[bytes]
     size: int
-    is_json: bool
     # What a line is called in messages.
     unit: str
 
-    def read(self, start: int, size: int) -> bytes:
+    def _read(self, start: int, size: int) -> bytes:
         self.file.seek(start)
         return self.file.read(max(0, min(size, self.size - start)))
 
+    def _own_versions(self, known: Iterable[str]) -> list[str]:
+        blocks = (self._read(at, 1 << 18) for at in range(0, self.size, 1 << 18))
+        return _prefix_names(blocks, {self.size, *map(_size_of, known)})
+
+
+@dataclass(frozen=True, slots=True)
+class TextContent(_Stored):
+    is_json: bool
+
+    def head(self, size: int) -> bytes:
+        return self._read(0, size)
+
     def is_blank(self) -> bool:
-        return self.size < 1 << 16 and not self.read(0, 1 << 16).strip(codecs.BOM_UTF8 + b" \t\r\n")
+        return self.size < 1 << 16 and not self.head(1 << 16).strip(codecs.BOM_UTF8 + b" \t\r\n")
 
     def chunks(self) -> Iterator[tuple[bytes, int]]:
         """Whole lines, and the bytes read so far. A line far past the limit is cut short.
@@ -72,7 +64,7 @@ class Content:
         while at < self.size:
             size = CHUNK_BYTES if at else CHUNK_BYTES // 32
             stop = self._end_of_line(at + size)
-            data = self.read(at, min(stop - at, size + MAX_RECORD_BYTES + 2))
+            data = self._read(at, min(stop - at, size + MAX_RECORD_BYTES + 2))
             yield data if data.endswith(b"\n") else data + b"\n", stop
             at = stop
 
@@ -89,92 +81,81 @@ class Content:
         )
         return valid[False] > max(10 * valid[True], int(self.is_json))
 
+    def versions(self, known: Mapping[str, int]) -> list[str]:
+        """Names for its starts that may be known, and last for all of it. `known` gives lines."""
+        return self._own_versions(known)
+
+    def was_cut_short(self, version: str) -> bool:
+        """Whether the version ended in the middle of what is now a line."""
+        last, following = self._read(_size_of(version) - 1, 2)
+        return last not in b"\r\n" and following not in b"\r\n"
+
     def _end_of_line(self, at: int) -> int:
-        while block := self.read(at, 1 << 16):
+        while block := self._read(at, 1 << 16):
             if length := block.find(b"\n") + 1:
                 return at + length
             at += len(block)
         return self.size
 
 
-@contextmanager
-def open_content(source: Input, encoding: str, scratch: Path) -> Iterator[Content]:
-    with ExitStack() as stack:
-        try:
-            content = _unpack(source, encoding, scratch, stack)
-        except UnicodeError as error:
-            advice = "Set input.encoding to the file's encoding."
-            raise ClickloomError(f"{source.name}: {error}. {advice}") from None
-        except MemoryError:
-            raise _out_of_memory(source) from None
-        except _DAMAGE as error:
-            advice = "Copy it again, or wait until it is written."
-            raise ClickloomError(
-                f"{source.name} is damaged or cut short: {error}. {advice}"
-            ) from None
-        except OSError as error:
-            advice = "Check that it is whole and readable, and that the disk has room."
-            raise ClickloomError(f"{source.name}: {error.strerror or error}. {advice}") from None
-        try:
-            yield content
-        except MemoryError:
-            raise _out_of_memory(source) from None
+@dataclass(frozen=True, slots=True)
+class ParquetContent(_Stored):
+    """`file` has a hash of each row."""
+
+    parquet: IO[bytes]
+
+    def head(self, size: int) -> bytes:
+        """As JSON Lines."""
+        head = b""
+        for rows in parquet_batches(self.parquet):
+            for first in range(0, len(rows), _HEAD_ROWS):
+                if len(head := head + as_json_lines(rows.slice(first, _HEAD_ROWS))) >= size:
+                    return head[:size]
+        return head
+
+    def is_blank(self) -> bool:
+        return not self.size
+
+    def chunks(self) -> Iterator[tuple[pa.RecordBatch, int]]:
+        at = 0
+        for rows in parquet_batches(self.parquet):
+            yield rows, (at := at + len(rows) * _HASH_BYTES)
+
+    def versions(self, known: Mapping[str, int]) -> list[str]:
+        """Version 0.1.0 knew a Parquet file by its rows as JSON Lines, so those names are tried."""
+        rows = self.size // _HASH_BYTES
+        own = self._own_versions(name for name in known if name.endswith(_OF_ROWS))
+        found = {name + _OF_ROWS: _size_of(name) // _HASH_BYTES for name in own}
+        sizes = {_size_of(n) for n in known if not n.endswith(_OF_ROWS) and known[n] <= rows}
+        texts = _prefix_names(map(as_json_lines, parquet_batches(self.parquet)), sizes)
+        found |= {name: known[name] for name in texts if name in known}
+        return sorted(found, key=found.__getitem__)
+
+    def was_cut_short(self, version: str) -> bool:
+        return False
 
 
-def _out_of_memory(source: Input) -> ClickloomError:
-    return ClickloomError(
-        f"{source.name}: out of memory while reading it. Allow more, or export it without its "
-        "largest values."
-    )
+Content = TextContent | ParquetContent
 
 
-def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Content:
-    def stored(blocks: Iterator[bytes]) -> IO[bytes]:
-        copy = tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES, dir=str(scratch))  # noqa: SIM115
-        stack.enter_context(copy)
-        for block in blocks:
-            copy.write(block)
-        copy.seek(0)
-        return copy
-
-    file = stack.enter_context(source.open())
-    if not source.is_local_file:
-        file = stored(_blocks(file))
-    if _head(file).startswith(b"\x1f\x8b"):
-        file = stored(_blocks(igzip.IGzipFile(fileobj=file, mode="rb")))
-    elif _head(file).startswith(_ZSTD):
-        file = stored(_blocks(pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd")))
-
-    head, unit = _head(file), "line"
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
-    if head.startswith(_ARCHIVES):
-        raise ClickloomError(
-            f"{source.name} is an archive, a workbook or another format that is not read. "
-            "Unpack it, or save it as CSV, JSON Lines or Parquet."
-        )
-    if head.startswith(b"PAR1"):
-        file, unit = stored(parquet_lines(file)), "row"
-    elif codecs.lookup(encoding).name != "utf-8":
-        file = stored(text.encode() for text in codecs.iterdecode(_blocks(file), encoding))
-
-    head = _head(file).removeprefix(codecs.BOM_UTF8)
-    if (is_array := _JSON_ARRAY.match(head)) or _INDENTED_OBJECT.match(head):
-        file, unit = stored(one_record_a_line(_blocks(file), is_array=bool(is_array))), "record"
-    elif b"\r" in head.rstrip() and b"\n" not in head:
-        file = stored(block.replace(b"\r", b"\n") for block in _blocks(file))
-    is_json = unit != "line" or head.lstrip().startswith(b"{") or _is_mostly_json(head)
-    return Content(source.name, file, file.seek(0, io.SEEK_END), is_json, unit)
+def reaches(version: str, lines: bytes) -> bool:
+    """Whether a version of some content held all of these, its first lines."""
+    size = lines.count(b"\n") * _HASH_BYTES if version.endswith(_OF_ROWS) else len(lines)
+    return size <= _size_of(version)
 
 
-def _is_mostly_json(head: bytes) -> bool:
-    return 2 * len(_JSON_LINE.findall(head)) >= max(1, sum(map(bool, head.splitlines())))
+def _size_of(version: str) -> int:
+    return int(version.partition(":")[0])
 
 
-def _head(file: IO[bytes]) -> bytes:
-    head = file.read(1 << 16)
-    file.seek(0)
-    return head
-
-
-def _blocks(file: IO[bytes] | io.BufferedIOBase) -> Iterator[bytes]:
-    return iter(partial(file.read, _BLOCK_BYTES), b"")
+def _prefix_names(blocks: Iterator[bytes], sizes: set[int]) -> list[str]:
+    """For each of the sizes that the blocks reach."""
+    digest, at, names, block = xxhash.xxh3_64(), 0, list[str](), memoryview(b"")
+    for size in sorted(sizes):
+        while at < size:
+            if not (block := block or memoryview(next(blocks, b""))):
+                return names
+            digest.update(part := block[: size - at])
+            at, block = at + len(part), block[len(part) :]
+        names.append(f"{size}:{digest.hexdigest()}")
+    return names

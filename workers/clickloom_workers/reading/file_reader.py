@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import PurePath
@@ -14,7 +14,7 @@ from clickloom_featurestore.settings import Settings
 from clickloom_models.jit import Array
 from clickloom_workers.events import Kind
 from clickloom_workers.reading import suggestions
-from clickloom_workers.reading.content import Content
+from clickloom_workers.reading.content import Content, ParquetContent, TextContent
 from clickloom_workers.reading.decoding import (
     AMBIGUOUS_DATE,
     POSITION_ZERO,
@@ -26,6 +26,7 @@ from clickloom_workers.reading.faults import NEW_HEADER, NOT_UTF8, quoted
 from clickloom_workers.reading.headers import find_header
 from clickloom_workers.reading.json_lines import JsonLines
 from clickloom_workers.reading.layouts import Layout
+from clickloom_workers.reading.parquet import ParquetRows
 from clickloom_workers.reading.records import Records
 from clickloom_workers.reading.tables import Table
 from clickloom_workers.reading.texts import hashes
@@ -35,6 +36,7 @@ _HOPELESS_RECORDS = 10_000
 _SAMPLE_BYTES = 1 << 18
 _CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")
 
+Parser = JsonLines | ParquetRows | Table
 # Makes ids for rows that have none, from their lines and the hashes of their timestamps.
 NameRows = Callable[[Array, Array], pl.Series]
 
@@ -87,7 +89,7 @@ class FileReader:
             cause = AMBIGUOUS_DATE
         elif self._seems_to_count_from_zero():
             cause = POSITION_ZERO
-        elif causes[NOT_UTF8.cause] and self._content.has_legacy_encoding():
+        elif causes[NOT_UTF8.cause] and self._has_legacy_encoding():
             cause = NOT_UTF8.cause
         else:
             return self._doubt_about_clicks()
@@ -98,17 +100,17 @@ class FileReader:
 
     def fields(self) -> dict[str, list[str]]:
         """The columns that each of our fields was read from."""
-        if isinstance(self.parser, JsonLines):
-            return self.parser.paths_read
+        if not isinstance(self.parser, Table):
+            return self.parser.fields.paths_read
         names, found = self.parser.header.names, self.parser.header.found
         return {field: [names[at].strip() for at in columns] for field, columns in found.items()}
 
     def unused(self) -> list[str]:
         """The other columns; in JSON, those of the first records."""
-        if isinstance(self.parser, JsonLines):
-            names = suggestions.names_in(self._content.read(0, _SAMPLE_BYTES))
-        else:
+        if isinstance(self.parser, Table):
             names = [name.strip() for name in self.parser.header.names]
+        else:
+            names = suggestions.names_in(self._content.head(_SAMPLE_BYTES))
         used = {column for columns in self.fields().values() for column in columns}
         return [name for name in names if name and name not in used]
 
@@ -158,16 +160,21 @@ class FileReader:
         )
         return unsettled and zeros > 1 and 2 * zeros > self._top_impressions
 
-    def _new_parser(self) -> JsonLines | Table:
+    def _has_legacy_encoding(self) -> bool:
+        return isinstance(self._content, TextContent) and self._content.has_legacy_encoding()
+
+    def _new_parser(self) -> Parser:
+        if isinstance(self._content, ParquetContent):
+            return ParquetRows(self._layout)
         if self._content.is_json:
             return JsonLines(self._layout)
-        return Table(find_header(self._content.name, self._content.read(0, 1 << 20), self._layout))
+        return Table(find_header(self._content.name, self._content.head(1 << 20), self._layout))
 
-    def _records(self, parser: JsonLines | Table, first: int) -> Iterator[tuple[Records, int]]:
+    def _records(self, parser: Parser, first: int) -> Iterator[tuple[Records, int]]:
         for data, bytes_read in self._content.chunks():
             if isinstance(parser, Table):
                 yield parser.read(data, is_last=bytes_read >= self._content.size), bytes_read
-            elif self.lines < first and self.lines + (lines := data.count(b"\n")) <= first:
+            elif self.lines < first and self.lines + (lines := _lines_in(data)) <= first:
                 self.lines += lines
                 self.records += lines
             else:
@@ -236,7 +243,7 @@ class FileReader:
     def _is_labelled(self) -> bool:
         if isinstance(self.parser, Table):
             return "clicked" in self.parser.header.found
-        return self._content.unit == "row" and "clicked" in self.parser.found
+        return isinstance(self.parser, ParquetRows) and "clicked" in self.parser.fields.found
 
     def _settle_date_order(self) -> None:
         """One 13/04/2026 anywhere in the file says what its 03/04/2026 means."""
@@ -247,3 +254,7 @@ class FileReader:
                 times.read(records.columns["timestamp"].unique())
         if len(times.orders) == 1:
             self._decoder = Decoder(self._settings, self._layout, *times.orders)
+
+
+def _lines_in(chunk: Sized) -> int:
+    return chunk.count(b"\n") if isinstance(chunk, bytes) else len(chunk)

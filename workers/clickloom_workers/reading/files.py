@@ -14,12 +14,13 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
 from clickloom_workers.events import REJECT_SCHEMA, Batch, Kind, batch_limit, event_schema
-from clickloom_workers.reading.content import Content, open_content
+from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
 from clickloom_workers.reading.layouts import layout_of
-from clickloom_workers.reading.ledger import ORDINAL_BITS, Ledger, Span, row_seeds
 from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at
+from clickloom_workers.reading.unpacking import open_content
+from clickloom_workers.reading.versions import ORDINAL_BITS, FileVersions, Span, row_seeds
 
 MIN_BATCH_EVENTS = 4096
 
@@ -49,7 +50,7 @@ class FileSource:
         self._paths, self._settings, self._scratch = paths, settings, scratch
         self._layout = layout_of(settings, format)
         self._on_progress = on_progress
-        self._ledger = Ledger(sources.get("files", {}), self._layout)
+        self._versions = FileVersions(sources.get("files", {}), self._layout)
         self._set_aside: list[range] = []
         self._lines = 0
         self._non_clicks = 0
@@ -85,11 +86,13 @@ class FileSource:
         left = self.events
         # Batches pace the embedding, so later clicks must have no say in their size.
         size = min(max(self._non_clicks // 32, MIN_BATCH_EVENTS), batch_limit(self._settings))
+        nulls = no_events.clear(min(size, left))
         for events in self._sorter.batches(size):
             left -= events.height
-            nulls = no_events.clear(events.height)
             yield Batch(
-                pl.DataFrame([events.get_column(each.name, default=each) for each in nulls]),
+                pl.DataFrame(
+                    [events.get_column(c.name, default=c) for c in nulls[: events.height]]
+                ),
                 progress=self._progress(key_at(events, -1) if left else None),
                 watermark_us=events["time_us"][-1],
             )
@@ -97,12 +100,12 @@ class FileSource:
             yield Batch(no_events, progress=self._progress(None))
 
     def _progress(self, cut: Key | None) -> dict[str, object]:
-        return {"files": self._ledger.stored(cut)}
+        return {"files": self._versions.stored(cut)}
 
     def _read(self, content: Content) -> None:
         if content.is_blank():
             return
-        spans = self._ledger.claim(content, self._lines)
+        spans = self._versions.claim(content, self._lines)
         if not spans:
             self.skipped.append(content.name)
             return
@@ -126,7 +129,7 @@ class FileSource:
         if refusal := reader.refusal():
             advice = "`clickloom check FILE` shows how a file is understood."
             raise ClickloomError(f"{refusal} Nothing was ingested. {advice}")
-        self._ledger.note(spans, reader.lines, has_ignored=reader.ignored > 0)
+        self._versions.note(spans, reader.lines, has_ignored=reader.ignored > 0)
         self._lines += reader.lines
 
     def _uncommitted(

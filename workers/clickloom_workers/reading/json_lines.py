@@ -1,21 +1,18 @@
-"""JSON Lines to columns under our field names, with each bad line set aside."""
+"""JSON Lines to columns, with each bad line set aside."""
 
 import json
-from collections.abc import Iterator
 
 import numpy as np
-import polars as pl
 
 from clickloom_models.jit import Array
 from clickloom_workers.reading import json_syntax as syntax
-from clickloom_workers.reading.faults import NOT_UTF8, TOO_LARGE, Fault
-from clickloom_workers.reading.json_values import JsonValues, Keys, Use, Values
-from clickloom_workers.reading.layouts import Layout, Paths, fold
+from clickloom_workers.reading.faults import NOT_UTF8, TOO_LARGE, Fault, Faults
+from clickloom_workers.reading.json_values import JsonValues, Values
+from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.limits import MAX_ADS, MAX_DEPTH, MAX_RECORD_BYTES, MAX_VALUES
 from clickloom_workers.reading.lines import invalid_utf8, line_bounds
-from clickloom_workers.reading.records import Columns, Records
-
-Found = dict[str, list[Keys]]
+from clickloom_workers.reading.nested_fields import NestedFields
+from clickloom_workers.reading.records import Records
 
 _FAULTS = {
     syntax.LARGE: TOO_LARGE,
@@ -32,18 +29,12 @@ _FAULTS = {
         "not a JSON object", "the record is not a JSON object. Write one {...} for each record."
     ),
 }
-_NAME, _VALUE = (None, "name"), (None, "value")
 
 
 class JsonLines:
-    """Reads the layout's fields under every spelling of their keys that it has met."""
-
     def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        self._values = JsonValues(self._use_of)
-        # For each field, the dotted paths that have had a value.
-        self.paths_read: dict[str, list[str]] = {}
-        self._plan()
+        self.fields = NestedFields(layout)
+        self._values = JsonValues(self.fields.use_of)
 
     def read(self, data: bytes) -> Records:
         """`data` ends with a newline. A record's number is its line's, from 0."""
@@ -52,150 +43,22 @@ class JsonLines:
         def line(number: int) -> bytes:
             return data[bounds[number] : bounds[number + 1]].rstrip(b"\r\n")[:MAX_RECORD_BYTES]
 
-        states = np.full(len(bounds) - 1, syntax.RECORD, np.uint8)
-        states[invalid_utf8(data, bounds)] = syntax.NOT_UTF8
-        states[np.diff(bounds) > MAX_RECORD_BYTES + 1] = syntax.LARGE
-        values = self._values.read(data, bounds, states)
-        if len(self._values.paths) > self._planned:
-            self._plan()
-        faults = {
-            number: _FAULTS.get(states[number]) or _syntax_fault(line(number))
-            for number in np.flatnonzero(states > syntax.BLANK).tolist()
-        }
-        numbers, columns = (
-            np.flatnonzero(states == syntax.RECORD),
-            self._columns(values, self.found),
-        )
-        return Records(len(states), numbers, columns, faults, line, *self._ads(values))
-
-    def _use_of(self, keys: Keys) -> Use:
-        """What is wanted of the value that these keys lead to."""
-        layout, use = self._layout, Use(0)
-        paths = layout.paths
-        if None in keys and self._is_ad_list(keys[: (item := keys.index(None))]):
-            paths, keys = layout.ad_paths, keys[item + 1 :]
-        if not keys:
-            return Use.TEXT | Use.KEYS
-        if layout.named_values and keys[0] == layout.named_values:
-            uses = {(): Use.ITEMS, (None,): Use.KEYS, _NAME: Use.TEXT, _VALUE: Use.TEXT}
-            return uses.get(keys[1:], use)
-        for name, choices in paths.items():
-            for path in choices:
-                for rest in _left_of(path.split("."), keys):
-                    use |= Use.KEYS if rest else Use.ITEMS if name == "ads" else Use.TEXT
-        return use
-
-    def _is_ad_list(self, keys: Keys) -> bool:
-        return any(_spells(path, keys) for path in self._layout.paths["ads"])
-
-    def _plan(self) -> None:
-        """Work out the keys that lead to each field, the likeliest first."""
-        self._planned = len(self._values.paths)
-        self.found = self._find(self._layout.paths, ())
-        self._found_in_ads = {
-            keys: self._find(self._layout.ad_paths, (*keys, None))
-            for keys in self.found.pop("ads", [])
-            if keys[0] != self._layout.named_values
-        }
-
-    def _find(self, paths: Paths, within: Keys) -> Found:
-        """A path into the named values ends with the name."""
-        met = [keys[len(within) :] for keys in self._values.paths if keys[: len(within)] == within]
-        holder = self._layout.named_values
-
-        def spellings(path: str) -> list[Keys]:
-            first, _, name = path.partition(".")
-            if first == holder and name:
-                return [(holder, name)] if (holder,) in met else []
-            matches = (keys for keys in met if _spells(path, keys))
-            return sorted(matches, key=lambda k: (len(k), ".".join(map(str, k)) != path, k))
-
-        found = {name: [k for path in paths[name] for k in spellings(path)] for name in paths}
-        return {name: choices for name, choices in found.items() if choices}
-
-    def _columns(self, values: Values, found: Found, within: Keys = ()) -> Columns:
-        holder, columns = self._layout.named_values, {}
-        named = _by_name(values, (*within, holder)) if holder else {}
-        for name, choices in found.items():
-            texts = []
-            for keys in choices:
-                is_named = keys[0] == holder
-                text = (
-                    named.get(fold(str(keys[-1]))) if is_named else values.texts.get(within + keys)
-                )
-                if text is not None and text.null_count() < len(text):
-                    texts.append(text)
-                    self._note_read(name, within + keys)
-            if texts:
-                columns[name] = _first_given(texts)
-        return columns
-
-    def _note_read(self, name: str, keys: Keys) -> None:
-        if (path := ".".join(filter(None, keys))) not in self.paths_read.setdefault(name, []):
-            self.paths_read[name].append(path)
-
-    def _ads(self, values: Values) -> tuple[Array | None, Columns]:
-        counts = np.full(values.records, -1)
-        parts, owners = [], []
-        for keys, found in self._found_in_ads.items():
-            if (lengths := values.lengths.get(keys)) is None or lengths.max() < 0:
-                continue
-            columns = self._columns(values, found, (*keys, None))
-            self._note_read("ads", keys)
-            if (bare := values.texts.get((*keys, None))) is not None:
-                columns["ad_id"] = (
-                    _first_given([columns["ad_id"], bare]) if "ad_id" in columns else bare
-                )
-            owner = _owners(lengths)
-            ads, first = pl.DataFrame(columns, height=len(owner)), counts[owner] < 0
-            parts.append(ads if first.all() else ads.filter(first))
-            owners.append(owner[first])
-            counts = np.where(counts < 0, lengths, counts)
-        if not parts:
-            return None, {}
-        if len(parts) > 1:
-            order = np.argsort(np.concatenate(owners), kind="stable")
-            parts = [pl.concat(parts, how="diagonal")[order]]
-        return counts, parts[0].to_dict()
+        numbers, values, faults = read_lines(self._values, data, bounds)
+        columns, ad_counts, ads = self.fields.read(values)
+        return Records(len(bounds) - 1, numbers, columns, faults, line, ad_counts, ads)
 
 
-def _left_of(parts: list[str], keys: Keys) -> Iterator[list[str]]:
-    """What remains of a path after these keys: `item.sku` may be one key, or a key in a key."""
-    if not keys:
-        yield parts
-    elif keys[0] is not None:
-        for used in range(1, len(parts) + 1):
-            if fold(keys[0]) == fold("".join(parts[:used])):
-                yield from _left_of(parts[used:], keys[1:])
-
-
-def _spells(path: str, keys: Keys) -> bool:
-    return [] in _left_of(path.split("."), keys)
-
-
-def _owners(lengths: Array) -> Array:
-    return np.repeat(np.arange(len(lengths)), np.maximum(lengths, 0))
-
-
-def _by_name(values: Values, keys: Keys) -> Columns:
-    """A column for each folded name in lists of {"name": ..., "value": ...}."""
-    names, texts = values.texts.get(keys + _NAME), values.texts.get(keys + _VALUE)
-    if names is None or texts is None:
-        return {}
-    lengths, columns = values.lengths[keys], Columns()
-    entries = pl.DataFrame({"name": names, "value": texts, "row": _owners(lengths)})
-    entries = entries.drop_nulls().sort("name", maintain_order=True)
-    for (name,), group in entries.partition_by("name", as_dict=True).items():
-        column = columns.setdefault(fold(name), pl.Series(dtype=pl.String).clear(len(lengths)))
-        column.scatter(group["row"], group["value"])
-    return columns
-
-
-def _first_given(columns: list[pl.Series]) -> pl.Series:
-    first = columns[0]
-    for other in columns[1:]:
-        first = first.zip_with((first.str.strip_chars() != "").fill_null(False), other)
-    return first
+def read_lines(reader: JsonValues, data: bytes, bounds: Array) -> tuple[Array, Values, Faults]:
+    """The lines that are records, their values, and the faults of the rest that are not blank."""
+    states = np.full(len(bounds) - 1, syntax.RECORD, np.uint8)
+    states[invalid_utf8(data, bounds)] = syntax.NOT_UTF8
+    states[np.diff(bounds) > MAX_RECORD_BYTES + 1] = syntax.LARGE
+    values = reader.read(data, bounds, states)
+    faults = {
+        line: _FAULTS.get(states[line]) or _syntax_fault(data[bounds[line] : bounds[line + 1]])
+        for line in np.flatnonzero(states > syntax.BLANK).tolist()
+    }
+    return np.flatnonzero(states == syntax.RECORD), values, faults
 
 
 def _syntax_fault(line: bytes) -> Fault:

@@ -189,7 +189,7 @@ def scan(
     """
     # For each open bracket: its closing one, its node, and its row of the tape.
     stack = np.empty((MAX_DEPTH, 3), np.int64)
-    size = found = following = np.int64(0)
+    size = found = following = 0
     for line in range(len(states)):
         if states[line] != RECORD:
             continue

@@ -270,7 +270,7 @@ def _gather(
     state = np.zeros((len(nodes), 4), np.int64)
     for entry in range(len(tape)):
         node, kind = tape[entry, 0], tape[entry, 1]
-        start, stop = np.int64(tape[entry, 2]), np.int64(tape[entry, 3])
+        start, stop = np.int64(tape[entry, 2]).item(), np.int64(tape[entry, 3]).item()
         state[node, 0] += 1
         table = nodes[node, TABLE]
         if table == node != ROOT:

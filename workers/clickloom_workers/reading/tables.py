@@ -140,7 +140,7 @@ class Table:
         self, data: bytes, bounds: Array, stops: Array, faults: Faults, is_last: bool
     ) -> dict[int, tuple[str, ...]]:
         """The cells of the good ones, by first line. `stops` is corrected as they are read."""
-        rows, first = {}, 0
+        rows, first = dict[int, tuple[str, ...]](), 0
         for irregular in np.flatnonzero(stops == _IRREGULAR).tolist():
             if irregular < first:
                 continue

@@ -50,8 +50,8 @@ def _arrow(column: pl.Series) -> pa.Array:
     return column.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
-def _strings(column: pl.Series) -> Strings:
-    array = _arrow(column)
+def _strings(column: pl.Series | pa.Array) -> Strings:
+    array = _arrow(column) if isinstance(column, pl.Series) else column.cast(pa.large_binary())
     _, bounds, data = (memoryview(buffer or b"").toreadonly() for buffer in array.buffers())
     offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
     return Strings(offsets, np.frombuffer(data, np.uint8))
@@ -100,7 +100,7 @@ def given(column: pl.Series | None, rows: int) -> Array:
     return bits[array.offset : array.offset + rows].view(np.bool_)
 
 
-def hashes(column: pl.Series | None, rows: int) -> Array:
+def hashes(column: pl.Series | pa.Array | None, rows: int) -> Array:
     return np.zeros(rows, np.uint64) if column is None else hash_strings(_strings(column))
 
 

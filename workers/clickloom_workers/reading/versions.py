@@ -13,7 +13,7 @@ import numpy as np
 import xxhash
 
 from clickloom_models.jit import Array
-from clickloom_workers.reading.content import CHUNK_BYTES, Content
+from clickloom_workers.reading.content import Content, reaches
 from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.sorting import Key
 
@@ -26,7 +26,7 @@ _START_BYTES = 1 << 20
 
 @dataclass(slots=True)
 class Version:
-    """The lines that a file gained between two readings. Its name is its size and digest then."""
+    """The lines that a file gained between two readings."""
 
     name: str
     first: int
@@ -37,10 +37,6 @@ class Version:
     known_types: int = 0
     # Where line 0 of the file is, among all the lines of this run.
     base: int = 0
-
-    @property
-    def size(self) -> int:
-        return int(self.name.partition(":")[0])
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,7 +50,7 @@ class Span:
     origin: Version
 
 
-class Ledger:
+class FileVersions:
     """Stored as name: [first, lines, known types], followed by the cut while there is one."""
 
     def __init__(self, stored: Mapping[str, Any], layout: Layout) -> None:
@@ -64,18 +60,16 @@ class Ledger:
             name: Version(name, first, lines, (cut[0], cut[1]) if cut else None, known_types)
             for name, (first, lines, known_types, *cut) in stored.items()
         }
-        self._sizes = {version.size for version in self._versions.values()}
         self._in_this_run: set[str] = set()
 
     def claim(self, content: Content, base: int) -> list[Span]:
         """The lines that no earlier run has finished, and no earlier file of this run holds."""
-        names = _prefix_names(content, sorted(s for s in self._sizes if s < content.size))
+        names = content.versions({name: each.lines for name, each in self._versions.items()})
         chain = [self._versions[name] for name in names if name in self._versions]
         if names[-1] not in self._versions:
-            first = chain[-1].lines - _was_cut_short(content, chain[-1]) if chain else 0
+            first = chain[-1].lines - content.was_cut_short(chain[-1].name) if chain else 0
             chain.append(Version(names[-1], first, first, NOTHING_COMMITTED))
             self._versions[names[-1]] = chain[-1]
-            self._sizes.add(content.size)
         spans: list[Span] = []
         for at, version in enumerate(chain):
             stop = min((later.first for later in chain[at + 1 :]), default=None)
@@ -103,7 +97,7 @@ class Ledger:
             span.version.known_types = self._known_types if has_ignored else 0
 
     def stored(self, cut: Key | None) -> dict[str, list[int]]:
-        """The ledger once this run has committed up to `cut`, or everything."""
+        """The versions once this run has committed up to `cut`, or everything."""
         entries = {}
         for name, version in self._versions.items():
             own = version.cut
@@ -119,35 +113,14 @@ def row_seeds(content: Content, spans: list[Span], header_lines: int) -> Array:
     A shorter or mended copy then gives the same names. A version too short to be told from another
     file by its start is told by all of it.
     """
-    *lines, _ = content.read(0, _START_BYTES).split(b"\n")
-    distinct, size = set(), 0
+    *lines, _ = content.head(_START_BYTES).split(b"\n")
+    distinct, start = set(), b""
     for at, line in enumerate(lines):
-        size += len(line) + 1
         if at >= header_lines:
             distinct.add(line)
         if len(distinct) == _START_LINES:
+            start = b"\n".join([*lines[: at + 1], b""])
             break
-    else:
-        size = content.size + 1
-    seeds = (
-        content.read(0, size) if size <= span.origin.size else span.origin.name.encode()
-        for span in spans
-    )
+    origins = (span.origin.name for span in spans)
+    seeds = (start if start and reaches(name, start) else name.encode() for name in origins)
     return np.array(list(map(xxhash.xxh3_64_intdigest, seeds)), np.uint64)
-
-
-def _prefix_names(content: Content, sizes: list[int]) -> list[str]:
-    digest, at, names = xxhash.xxh3_64(), 0, []
-    for size in [*sizes, content.size]:
-        while at < size:
-            step = min(CHUNK_BYTES, size - at)
-            digest.update(content.read(at, step))
-            at += step
-        names.append(f"{size}:{digest.hexdigest()}")
-    return names
-
-
-def _was_cut_short(content: Content, version: Version) -> bool:
-    """Whether the version ended in the middle of what is now a line."""
-    last, following = content.read(version.size - 1, 2)
-    return last not in b"\r\n" and following not in b"\r\n"
