@@ -8,7 +8,6 @@ from pathlib import Path
 
 import kubernetes_validate
 import pytest
-import typer
 import yaml
 
 from clickloom_featurestore.config import make_settings
@@ -36,7 +35,7 @@ def command_lines():
 
 @pytest.mark.parametrize("line", command_lines(), ids=" ".join)
 def test_command_line_parses(line):
-    command = typer.main.get_command(app).commands[line[0]]
+    command = app.commands[line[0]]
     assert command.make_context(line[0], line[1:]).args == []
 
 

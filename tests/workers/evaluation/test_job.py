@@ -4,8 +4,8 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
+from click.testing import CliRunner
 from sklearn.metrics import log_loss, roc_auc_score
-from typer.testing import CliRunner
 
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels

@@ -2,8 +2,7 @@ import json
 import tomllib
 
 import pytest
-import typer
-from typer.testing import CliRunner
+from click.testing import CliRunner
 
 from clickloom_featurestore.config import make_settings
 from clickloom_workers.cli import check as command
@@ -85,9 +84,7 @@ def test_blank_file_has_nothing_to_report(tmp_path):
 def test_command_prints_settings_to_paste_and_changes_nothing(make_project, tmp_path):
     project = make_project()
     (tmp_path / "a").write_text(f"ts,sku,position,clicked,\x1b[2J\n{START_S},a,1,1,x\n")
-    app = typer.Typer()
-    app.command()(command.check)
-    result = CliRunner().invoke(app, [str(tmp_path / "a")], obj=project.folder)
+    result = CliRunner().invoke(command.check, [str(tmp_path / "a")], obj=project.folder)
     suggested = tomllib.loads(result.stdout.partition("Suggested for clickloom.toml:")[2])
     assert suggested == {"input": {"fields": {"timestamp": "ts", "ad_id": "sku"}}}
     assert (result.exit_code, "\x1b" in result.stdout) == (1, False)

@@ -9,9 +9,9 @@ import subprocess
 from contextlib import closing, contextmanager
 
 import pytest
+from click.testing import CliRunner
 from fastapi.openapi.models import OpenAPI
 from feast import FeatureStore
-from typer.testing import CliRunner
 
 from clickloom_featurestore.families import AD_FIELDS, ATTRIBUTES
 from clickloom_models.errors import ClickloomError

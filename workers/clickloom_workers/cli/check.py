@@ -1,12 +1,14 @@
 """The command that looks at files before they are ingested."""
 
 import json
-from typing import TYPE_CHECKING, Annotated
+import sys
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
-from clickloom_workers.cli.context import Format, open_project
-from clickloom_workers.cli.output import Json, print_json, print_table, progress, say
+from clickloom_workers.cli.context import open_project, project_folder
+from clickloom_workers.cli.options import FILES, FORMAT, JSON
+from clickloom_workers.cli.output import print_json, print_table, progress, say
 
 if TYPE_CHECKING:
     from clickloom_workers.reading.check import Check
@@ -14,20 +16,21 @@ if TYPE_CHECKING:
 _MOST_SHOWN = 12
 
 
-def check(
-    context: typer.Context,
-    files: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs; - for stdin.")],
-    format: Format = None,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@FILES
+@FORMAT
+@JSON
+def check(files: tuple[str, ...], format: str | None, as_json: bool) -> None:
     """Show how files would be read, and suggest settings. Changes nothing.
+
+    FILES are files, folders, globs or URLs, or - for standard input.
 
     Outside a project it uses the default settings. It exits with 1 if ingest would refuse a file.
     """
     from clickloom_featurestore.config import CONFIG_FILE
     from clickloom_workers.reading.check import check
 
-    settings = open_project(context).settings if (context.obj / CONFIG_FILE).exists() else None
+    settings = open_project().settings if (project_folder() / CONFIG_FILE).exists() else None
     with progress("Reading"):
         result = check(files, settings, format=format)
     if as_json:
@@ -38,7 +41,7 @@ def check(
         _print_clicks(result)
         _print_advice(result)
     if any(file.refusal for file in result.files):
-        raise typer.Exit(1)
+        sys.exit(1)
 
 
 def _print_columns(result: "Check") -> None:

@@ -1,23 +1,25 @@
 """What commands share: the project they act on, and how long-running ones are stopped."""
 
 import signal
+from pathlib import Path
 from threading import Event
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 if TYPE_CHECKING:
     from clickloom_featurestore.project import Project
 
-Format = Annotated[
-    str | None, typer.Option(help="metarank or ubi, for events in those layouts.", metavar="LAYOUT")
-]
+
+def project_folder() -> Path:
+    """What -C names."""
+    return click.get_current_context().obj
 
 
-def open_project(context: typer.Context) -> "Project":
+def open_project() -> "Project":
     from clickloom_featurestore.project import Project
 
-    return Project.open(context.obj)
+    return Project.open(project_folder())
 
 
 def stop_on_signals() -> Event:

@@ -1,12 +1,13 @@
 """The `evaluate` command."""
 
 from math import isnan
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import typer
+import click
 
 from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.output import Json, print_json, print_table, progress, say
+from clickloom_workers.cli.options import JSON, flag
+from clickloom_workers.cli.output import print_json, print_table, progress, say
 
 if TYPE_CHECKING:
     from clickloom_models.metrics import Interval
@@ -17,17 +18,13 @@ _GAINS = ("AucLoss reduction, %", "Log loss reduction")
 _MEASURES = ("Model", "Rows", "AUC", "Log loss", "Normalized entropy", "Calibration", *_GAINS)
 
 
-def evaluate(
-    context: typer.Context,
-    search: Annotated[
-        bool,
-        typer.Option("--search-negative-weight", help="Choose it by two-fold cross-validation."),
-    ] = False,
-    groups: Annotated[bool, typer.Option(help="Refit without each group of features.")] = True,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@flag("--search-negative-weight", "search", help="Choose it by two-fold cross-validation.")
+@click.option("--groups/--no-groups", default=True, help="Refit without each group of features.")
+@JSON
+def evaluate(search: bool, groups: bool, as_json: bool) -> None:
     """Compare the baseline and each embedding method, on a 2:1:1 split of the log by time."""
-    project = open_project(context)
+    project = open_project()
     from clickloom_workers.evaluation.job import evaluate
 
     with progress("Evaluating") as report:

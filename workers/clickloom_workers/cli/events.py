@@ -1,55 +1,54 @@
 """Commands that make and take events."""
 
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated
+from typing import Literal
 
-import typer
+import click
 from msgspec.structs import asdict
 
-from clickloom_workers.cli.context import Format, open_project
-from clickloom_workers.cli.output import Json, note, print_json, print_table, progress, say
+from clickloom_workers.cli.context import open_project
+from clickloom_workers.cli.options import FILES, FORMAT, JSON, PATH, flag
+from clickloom_workers.cli.output import note, print_json, print_table, progress, say
 
 
-class Layout(StrEnum):
-    impressions = "impressions"
-    requests = "requests"
-
-
+@click.command()
+@click.option("--impressions", type=click.IntRange(1), default=100_000)
+@click.option("--seed", type=click.IntRange(0), default=0)
+@click.option("--output", "-o", type=PATH, help="JSON Lines; gzip if it ends in .gz.")
+@flag("--kafka", help="Produce to the project's topics.")
+@click.option("--rate", type=click.FloatRange(0.1), help="With --kafka: live impressions a second.")
+@click.option(
+    "--layout",
+    type=click.Choice(["impressions", "requests"]),
+    default="impressions",
+    help="One record an ad, or one a page.",
+)
+@flag("--truth", help="Add each row's true_probability.")
+@JSON
 def simulate(
-    context: typer.Context,
-    impressions: Annotated[int, typer.Option(min=1)] = 100_000,
-    seed: Annotated[int, typer.Option(min=0)] = 0,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="JSON Lines; gzip if it ends in .gz.")
-    ] = None,
-    kafka: Annotated[
-        bool, typer.Option("--kafka", help="Produce to the project's topics.")
-    ] = False,
-    rate: Annotated[
-        float | None, typer.Option(min=0.1, help="With --kafka: live impressions a second.")
-    ] = None,
-    layout: Annotated[
-        Layout, typer.Option(help="One record an ad, or one a page.")
-    ] = Layout.impressions,
-    truth: Annotated[
-        bool, typer.Option("--truth", help="Add each row's true_probability.")
-    ] = False,
-    as_json: Json = False,
+    impressions: int,
+    seed: int,
+    output: Path | None,
+    kafka: bool,
+    rate: float | None,
+    layout: Literal["impressions", "requests"],
+    truth: bool,
+    as_json: bool,
 ) -> None:
     """Write a realistic event log, or produce it to Kafka."""
     if kafka == (output is not None):
-        raise typer.BadParameter("give either -o FILE or --kafka")
-    from clickloom_workers.kafka.client import open_producer
+        raise click.UsageError("give either -o FILE or --kafka")
     from clickloom_workers.simulator.market import Market
     from clickloom_workers.simulator.output import produce_events, write_events
 
     market = Market(impressions, seed)
     with progress("Simulating"):
         if output is not None:
-            counts = write_events(market, output, truth=truth, layout=layout.value)
+            counts = write_events(market, output, truth=truth, layout=layout)
         else:
-            settings = open_project(context).settings.kafka
+            from clickloom_workers.kafka.client import open_producer
+
+            settings = open_project().settings.kafka
             topics = settings.impressions_topic, settings.clicks_topic
             counts = produce_events(market, open_producer(settings), *topics, rate=rate)
     if as_json:
@@ -58,14 +57,16 @@ def simulate(
         say(f"{counts.impressions:,} impressions and {counts.clicks:,} clicks")
 
 
-def ingest(
-    context: typer.Context,
-    files: Annotated[list[str], typer.Argument(help="Files, folders, globs or URLs; - for stdin.")],
-    format: Format = None,
-    as_json: Json = False,
-) -> None:
-    """Run files through the pipeline. What has been counted is not counted again."""
-    project = open_project(context)
+@click.command()
+@FILES
+@FORMAT
+@JSON
+def ingest(files: tuple[str, ...], format: str | None, as_json: bool) -> None:
+    """Run files through the pipeline. What has been counted is not counted again.
+
+    FILES are files, folders, globs or URLs, or - for standard input.
+    """
+    project = open_project()
     from clickloom_workers.jobs.ingest import ingest
 
     with progress("Ingesting") as report:
@@ -81,19 +82,14 @@ def ingest(
         print_table(causes.items())
 
 
-def dead_letters(
-    context: typer.Context,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write every record, to mend and ingest.")
-    ] = None,
-    replay: Annotated[
-        bool, typer.Option("--replay", help="Send those from Kafka back to their topics.")
-    ] = False,
-    last: Annotated[int, typer.Option(min=1, help="How many to show.")] = 20,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.option("--output", "-o", type=PATH, help="Write every record, to mend and ingest.")
+@flag("--replay", help="Send those from Kafka back to their topics.")
+@click.option("--last", type=click.IntRange(1), default=20, help="How many to show.")
+@JSON
+def dead_letters(output: Path | None, replay: bool, last: int, as_json: bool) -> None:
     """Show the records that were rejected, with place and cause."""
-    project = open_project(context)
+    project = open_project()
     from clickloom_workers.jobs.dead_letters import (
         newest_dead_letters,
         replay_dead_letters,

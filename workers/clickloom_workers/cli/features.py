@@ -1,24 +1,21 @@
 """Commands that read features."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.output import Json, print_json, print_table, progress, say, shown
+from clickloom_workers.cli.options import JSON, PATH, flag
+from clickloom_workers.cli.output import print_json, print_table, progress, say, shown
 
 
-def export(
-    context: typer.Context,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The Parquet file to write.")],
-    predict: Annotated[
-        bool, typer.Option("--predict", help="Add click_probability from the current model.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.option("--output", "-o", type=PATH, required=True, help="The Parquet file to write.")
+@flag("--predict", help="Add click_probability from the current model.")
+@JSON
+def export(output: Path, predict: bool, as_json: bool) -> None:
     """Write one row an impression, with its label and every feature as of then."""
-    project = open_project(context)
+    project = open_project()
     from clickloom_workers.jobs.export import export
 
     with progress("Exporting"):
@@ -29,24 +26,20 @@ def export(
         say(f"Wrote {rows:,} rows to {output}.")
 
 
-def lookup(
-    context: typer.Context,
-    query: str = "",
-    ad_id: str = "",
-    user_id: str = "",
-    geo: str = "",
-    device: str = "",
-    position: Annotated[int, typer.Option(min=1, max=1_000_000)] = 1,
-    explain: Annotated[
-        bool, typer.Option("--explain", help="Add what each feature gives to the log odds.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.option("--query", default="")
+@click.option("--ad-id", default="")
+@click.option("--user-id", default="")
+@click.option("--geo", default="")
+@click.option("--device", default="")
+@click.option("--position", type=click.IntRange(1, 1_000_000), default=1)
+@flag("--explain", help="Add what each feature gives to the log odds.")
+@JSON
+def lookup(position: int, explain: bool, as_json: bool, **fields: str) -> None:
     """Print the features and the prediction for a query, an ad and a user."""
-    project = open_project(context)
+    project = open_project()
     from clickloom_workers.jobs.lookup import lookup
 
-    fields = {"query": query, "ad_id": ad_id, "user_id": user_id, "geo": geo, "device": device}
     found = lookup(project, fields, position=position, explain=explain)
     if as_json:
         print_json(found)
@@ -63,14 +56,13 @@ def lookup(
         print_table(list(found.explanation.items())[:15], ("driven by", "log odds"))
 
 
-def neighbors(
-    context: typer.Context,
-    text: str,
-    count: Annotated[int, typer.Option(min=1, max=10_000)] = 20,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.argument("text")
+@click.option("--count", type=click.IntRange(1, 10_000), default=20)
+@JSON
+def neighbors(text: str, count: int, as_json: bool) -> None:
     """Print the words nearest to a text."""
-    project = open_project(context)
+    project = open_project()
     from clickloom_featurestore.matrix import MatrixReader
     from clickloom_models.errors import ClickloomError
 

@@ -1,11 +1,13 @@
 """The `clickloom` command."""
 
+import signal
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
+from clickloom_workers.allocators import reuse_freed_memory
 from clickloom_workers.cli import (
     check,
     evaluate,
@@ -20,25 +22,28 @@ from clickloom_workers.cli import (
     upkeep,
     worker,
 )
+from clickloom_workers.cli.options import PATH
 from clickloom_workers.cli.output import note
 from clickloom_workers.cli.service import explained
 from clickloom_workers.monitoring.logs import configure_logs
 
-app = typer.Typer(
-    add_completion=False,
-    no_args_is_help=True,
-    pretty_exceptions_enable=False,
-    rich_markup_mode=None,
-)
+
+class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        """In the order of a user's work, not of the alphabet."""
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
 
 
-@app.callback()
-def _options(
-    context: typer.Context,
-    folder: Annotated[
-        Path, typer.Option("-C", metavar="DIR", help="The project folder.", show_default=False)
-    ] = Path(),
-) -> None:
+@click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
+@click.option("-C", "folder", type=PATH, default=".", metavar="DIR", help="The project folder.")
+@click.pass_context
+def app(context: click.Context, folder: Path) -> None:
     """A streaming feature store for click prediction. Start with `clickloom demo`."""
     context.obj = folder
 
@@ -63,12 +68,13 @@ for command in (
     upkeep.restore,
     upkeep.rebuild,
     upkeep.forget,
+    models.models,
 ):
-    app.command()(command)
-app.add_typer(models.app, name="models")
+    app.add_command(command)
 
 
 def main() -> None:
+    reuse_freed_memory()
     configure_logs()
     try:
         app(prog_name="clickloom")

@@ -1,28 +1,33 @@
 """The `models` commands, over the registry."""
 
 from datetime import UTC, datetime
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
+import click
 import msgspec
-import typer
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.output import Json, note, print_json, print_table, say
+from clickloom_workers.cli.options import JSON
+from clickloom_workers.cli.output import note, print_json, print_table, say
 
 if TYPE_CHECKING:
     from clickloom_featurestore.registry import Registry
 
-app = typer.Typer(help="List, inspect, roll back and pin click models.", no_args_is_help=True)
-Version = Annotated[int | None, typer.Argument(show_default=False)]
+_VERSION = click.argument("version", type=int, required=False)
 _NO_MODEL = "There is no model yet: run `clickloom train`."
 _MEASURES = ("auc", "normalized_entropy", "calibration")
 
 
-def _registry(context: typer.Context) -> "Registry":
+@click.group()
+def models() -> None:
+    """List, inspect, roll back and pin click models."""
+
+
+def _registry() -> "Registry":
     from clickloom_featurestore.registry import Registry
 
-    return Registry(open_project(context).models)
+    return Registry(open_project().models)
 
 
 def _moment(time_us: float) -> str:
@@ -41,10 +46,11 @@ def _show_live(registry: "Registry", as_json: bool) -> None:
         say(f"Model {live} is live, until training publishes a better one.")
 
 
-@app.command("list")
-def list_(context: typer.Context, as_json: Json = False) -> None:
+@models.command("list")
+@JSON
+def list_(as_json: bool) -> None:
     """Show the versions that are kept, with their held-out quality."""
-    registry, cards = _registry(context), []
+    registry, cards = _registry(), []
     for version in registry.versions():
         try:
             cards.append(registry.card(version))
@@ -69,10 +75,12 @@ def list_(context: typer.Context, as_json: Json = False) -> None:
     _show_live(registry, as_json)
 
 
-@app.command()
-def show(context: typer.Context, version: Version = None, as_json: Json = False) -> None:
+@models.command()
+@_VERSION
+@JSON
+def show(version: int | None, as_json: bool) -> None:
     """Show a version's data, quality and settings; by default the live one's."""
-    registry = _registry(context)
+    registry = _registry()
     live = registry.live_version()
     if (version := live if version is None else version) is None:
         raise ClickloomError(_NO_MODEL)
@@ -97,25 +105,30 @@ def show(context: typer.Context, version: Version = None, as_json: Json = False)
     print_table((facts | measures | settings).items())
 
 
-@app.command()
-def rollback(context: typer.Context, version: Version = None, as_json: Json = False) -> None:
+@models.command()
+@_VERSION
+@JSON
+def rollback(version: int | None, as_json: bool) -> None:
     """Make a version live; by default the one that was live before."""
-    registry = _registry(context)
+    registry = _registry()
     registry.rollback(version)
     _show_live(registry, as_json)
 
 
-@app.command()
-def pin(context: typer.Context, version: Version = None, as_json: Json = False) -> None:
+@models.command()
+@_VERSION
+@JSON
+def pin(version: int | None, as_json: bool) -> None:
     """Keep a version live whatever is published; by default the live one."""
-    registry = _registry(context)
+    registry = _registry()
     registry.pin(version)
     _show_live(registry, as_json)
 
 
-@app.command()
-def unpin(context: typer.Context, as_json: Json = False) -> None:
+@models.command()
+@JSON
+def unpin(as_json: bool) -> None:
     """Let the next published version go live."""
-    registry = _registry(context)
+    registry = _registry()
     registry.unpin()
     _show_live(registry, as_json)

@@ -1,23 +1,20 @@
 """The `report` command."""
 
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.output import Json, print_json, progress, say
+from clickloom_workers.cli.options import JSON, PATH
+from clickloom_workers.cli.output import print_json, progress, say
 
 
-def report(
-    context: typer.Context,
-    output: Annotated[Path, typer.Option("--output", "-o", help="The HTML file to write.")] = Path(
-        "report.html"
-    ),
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.option("--output", "-o", type=PATH, default="report.html", help="The HTML file to write.")
+@JSON
+def report(output: Path, as_json: bool) -> None:
     """Write one page of charts: traffic, clicks, and the live model's quality."""
-    project = open_project(context)
+    project = open_project()
     from clickloom_workers.report.page import write_report
 
     with progress("Drawing the report") as on_progress:

@@ -3,40 +3,55 @@
 import os
 import signal
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.service import LOOPBACK, MetricsHost, MetricsPort, service
+from clickloom_workers.cli.options import (
+    METRICS_HOST,
+    METRICS_PORT,
+    PATH,
+)
+from clickloom_workers.cli.service import service
 from clickloom_workers.monitoring.logs import log_event
 from clickloom_workers.serving.options import TOKEN_VARIABLE, ServeOptions
 
 
+@click.command()
+@click.option("--host", default=ServeOptions.host, help="Off loopback, it needs a token.")
+@click.option(
+    "--port", type=click.IntRange(0, 65535), default=ServeOptions.port, help="0 takes a free one."
+)
+@click.option("--token-file", type=PATH, help=f"Holds the bearer token; or set {TOKEN_VARIABLE}.")
+@click.option(
+    "--max-ads", type=click.IntRange(1), default=ServeOptions.max_ads, help="In one request."
+)
+@click.option("--max-body-bytes", type=click.IntRange(1), default=ServeOptions.max_body_bytes)
+@click.option(
+    "--workers",
+    type=click.IntRange(1, 256),
+    default=ServeOptions.workers,
+    help="Processes, each using one core.",
+)
+@METRICS_PORT
+@METRICS_HOST
 def serve(
-    context: typer.Context,
-    host: Annotated[str, typer.Option(help="Off loopback, it needs a token.")] = ServeOptions.host,
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, help="0 takes a free one.")
-    ] = ServeOptions.port,
-    token_file: Annotated[
-        Path | None, typer.Option(help=f"Holds the bearer token; or set {TOKEN_VARIABLE}.")
-    ] = None,
-    max_ads: Annotated[int, typer.Option(min=1, help="In one request.")] = ServeOptions.max_ads,
-    max_body_bytes: Annotated[int, typer.Option(min=1)] = ServeOptions.max_body_bytes,
-    workers: Annotated[
-        int, typer.Option(min=1, max=256, help="Processes, each using one core.")
-    ] = ServeOptions.workers,
-    metrics_port: MetricsPort = None,
-    metrics_host: MetricsHost = LOOPBACK,
+    host: str,
+    port: int,
+    token_file: Path | None,
+    max_ads: int,
+    max_body_bytes: int,
+    workers: int,
+    metrics_port: int | None,
+    metrics_host: str,
 ) -> None:
     """Score ads over HTTP: POST /score, described by /openapi.json."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if token_file and not (token := token_file.read_text(errors="replace").strip()):
         raise ClickloomError(f"{token_file} is empty. Write the token into it.")
     options = ServeOptions(host, port, token, max_ads, max_body_bytes, workers)
-    project = open_project(context)
+    project = open_project()
     from clickloom_workers.serving.server import serve
 
     def announce(url: str) -> None:

@@ -6,9 +6,7 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Annotated
-
-import typer
+from typing import TYPE_CHECKING
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.monitoring.logs import log_event
@@ -18,13 +16,6 @@ if TYPE_CHECKING:
 
     from clickloom_featurestore.project import Project
     from clickloom_workers.monitoring.endpoint import Exporter
-
-LOOPBACK = "127.0.0.1"
-MetricsPort = Annotated[
-    int | None,
-    typer.Option(min=0, max=65535, help="Export Prometheus metrics here; 0 takes a free port."),
-]
-MetricsHost = Annotated[str, typer.Option(help="0.0.0.0 lets other machines scrape them.")]
 
 
 def explained(error: Exception) -> str | None:
@@ -49,4 +40,4 @@ def service(
                 yield registry
     except Exception as error:
         log_event("failed", explained(error) or traceback.format_exc(), logging.ERROR)
-        raise typer.Exit(1) from error
+        raise SystemExit(1) from error

@@ -4,11 +4,12 @@ import shlex
 import shutil
 import sys
 from pathlib import Path
-from typing import Annotated
 
-import typer
+import click
 
-from clickloom_workers.cli.output import Json, print_json, print_table, progress, say, shown
+from clickloom_workers.cli.context import project_folder
+from clickloom_workers.cli.options import JSON, PATH
+from clickloom_workers.cli.output import print_json, print_table, progress, say, shown
 
 
 def _command(folder: Path) -> str:
@@ -19,20 +20,21 @@ def _command(folder: Path) -> str:
     return shlex.join([str(program), "-C", str(folder)])
 
 
-def init(context: typer.Context, folder: Annotated[Path, typer.Argument()] = Path()) -> None:
+@click.command()
+@click.argument("folder", type=PATH, default=".")
+def init(folder: Path) -> None:
     """Make a project: commented settings and an applied Feast repo."""
     from clickloom_workers.jobs.init import init_project
 
-    init_project(folder := context.obj / folder)
+    init_project(folder := project_folder() / folder)
     say(f"The project is ready. Next: {_command(folder)} ingest FILE")
 
 
-def demo(
-    context: typer.Context,
-    folder: Annotated[Path, typer.Argument()] = Path("clickloom-demo"),
-    impressions: Annotated[int, typer.Option(min=20_000)] = 200_000,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.argument("folder", type=PATH, default="clickloom-demo")
+@click.option("--impressions", type=click.IntRange(20_000), default=200_000)
+@JSON
+def demo(folder: Path, impressions: int, as_json: bool) -> None:
     """Simulate, ingest, train and look up through Feast, with no server."""
     with progress("1/6 Making a project and its Feast repo"):
         from clickloom_workers.jobs.demo import claim_folder, ranked_page
@@ -43,7 +45,7 @@ def demo(
         from clickloom_workers.simulator.output import write_events
         from clickloom_workers.training.job import train
 
-        events = claim_folder(folder := context.obj / folder)
+        events = claim_folder(folder := project_folder() / folder)
         project = init_project(folder)
     with progress(f"2/6 Simulating {impressions:,} impressions"):
         write_events(Market(impressions), events)

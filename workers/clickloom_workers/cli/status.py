@@ -2,12 +2,13 @@
 
 import sys
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-import typer
+import click
 
 from clickloom_workers.cli.context import open_project, stop_on_signals
-from clickloom_workers.cli.output import Json, make_table, print_json, printable
+from clickloom_workers.cli.options import JSON, flag
+from clickloom_workers.cli.output import make_table, print_json, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -25,18 +26,17 @@ _COUNTS = (
 )
 
 
-def status(
-    context: typer.Context,
-    watch: Annotated[bool, typer.Option("--watch", help="Refresh until Ctrl-C.")] = False,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@flag("--watch", help="Refresh until Ctrl-C.")
+@JSON
+def status(watch: bool, as_json: bool) -> None:
     """Show whether all is well, what has been counted, and which model is live."""
     from rich.console import Console
     from rich.live import Live
 
     from clickloom_workers.jobs.status import status
 
-    project, console = open_project(context), Console(width=None if sys.stdout.isatty() else 200)
+    project, console = open_project(), Console(width=None if sys.stdout.isatty() else 200)
     stop = stop_on_signals() if watch else None
     in_place = watch and console.is_terminal and not as_json
     with Live(console=console, auto_refresh=False) if in_place else nullcontext() as live:

@@ -2,39 +2,40 @@
 
 import logging
 import sys
-from typing import Annotated
 
-import typer
+import click
 from msgspec.structs import asdict
 
 from clickloom_workers.cli.context import open_project, stop_on_signals
-from clickloom_workers.cli.output import Json, print_json, progress, say, shown
-from clickloom_workers.cli.service import LOOPBACK, MetricsHost, MetricsPort, service
+from clickloom_workers.cli.options import (
+    JSON,
+    METRICS_HOST,
+    METRICS_PORT,
+)
+from clickloom_workers.cli.output import print_json, progress, say, shown
+from clickloom_workers.cli.service import service
 from clickloom_workers.monitoring.logs import log_event
 from clickloom_workers.training.result import TrainResult
 
 
+@click.command()
+@click.option("--every", metavar="1h", help="Train now, and again at this interval.")
+@click.option("--cron", metavar='"0 3 * * *"', help="Train at these times, in UTC.")
+@METRICS_PORT
+@METRICS_HOST
+@JSON
 def train(
-    context: typer.Context,
-    every: Annotated[
-        str | None, typer.Option(help="Train now, and again at this interval.", metavar="1h")
-    ] = None,
-    cron: Annotated[
-        str | None, typer.Option(help="Train at these times, in UTC.", metavar='"0 3 * * *"')
-    ] = None,
-    metrics_port: MetricsPort = None,
-    metrics_host: MetricsHost = LOOPBACK,
-    as_json: Json = False,
+    every: str | None, cron: str | None, metrics_port: int | None, metrics_host: str, as_json: bool
 ) -> None:
     """Retrain the click model, and publish it if the gate passes.
 
     A single run exits 0 if it publishes or keeps a model as good, and 3 if the data is unfit.
     """
     if every is not None and cron is not None:
-        raise typer.BadParameter("give --every or --cron, not both")
+        raise click.UsageError("give --every or --cron, not both")
     if every is None and cron is None and metrics_port is not None:
-        raise typer.BadParameter("--metrics-port goes with --every or --cron")
-    project = open_project(context)
+        raise click.UsageError("--metrics-port goes with --every or --cron")
+    project = open_project()
 
     def show(result: TrainResult) -> None:
         print_json(result) if as_json else say(_described(result))
@@ -46,7 +47,7 @@ def train(
         with progress("Training") as report:
             result = train(project, report)
         show(result)
-        raise typer.Exit(result.exit_code)
+        sys.exit(result.exit_code)
 
     def log_and_show(result: TrainResult) -> None:
         level = logging.WARNING if result.exit_code else logging.INFO

@@ -1,27 +1,26 @@
 """The commands that look after the state."""
 
-from typing import Annotated
-
-import typer
+import click
 
 from clickloom_workers.cli.context import open_project
-from clickloom_workers.cli.output import Json, print_json, progress, say
+from clickloom_workers.cli.options import JSON, flag
+from clickloom_workers.cli.output import print_json, progress, say
 
-_PLACE = "A folder, or an object-store URL such as s3://bucket/prefix."
 
+@click.command()
+@click.argument("target")
+@JSON
+def backup(target: str, as_json: bool) -> None:
+    """Copy the state, even while a worker runs. Only new files are sent.
 
-def backup(
-    context: typer.Context,
-    target: Annotated[str, typer.Argument(help=_PLACE)],
-    as_json: Json = False,
-) -> None:
-    """Copy the state, even while a worker runs. Only new files are sent."""
+    TARGET is a folder, or an object-store URL such as s3://bucket/prefix.
+    """
     from humanfriendly import format_size
 
     from clickloom_workers.upkeep.backup import backup
 
     with progress("Backing up"):
-        copied = backup(open_project(context), target)
+        copied = backup(open_project(), target)
     if as_json:
         print_json(copied._asdict())
     else:
@@ -31,38 +30,35 @@ def backup(
         )
 
 
-def restore(
-    context: typer.Context,
-    source: Annotated[str, typer.Argument(help=_PLACE)],
-    as_json: Json = False,
-) -> None:
-    """Fill a project that has no state from a backup."""
+@click.command()
+@click.argument("source")
+@JSON
+def restore(source: str, as_json: bool) -> None:
+    """Fill a project that has no state from a backup.
+
+    SOURCE is a folder, or an object-store URL such as s3://bucket/prefix.
+    """
     from clickloom_workers.upkeep.backup import restore
 
     with progress("Restoring"):
-        copied = restore(open_project(context), source)
+        copied = restore(open_project(), source)
     if as_json:
         print_json(copied._asdict())
     else:
         say(f"Restored {copied.impressions:,} impressions, as of {copied.created:%F %R} UTC.")
 
 
-def rebuild(
-    context: typer.Context,
-    embedding: Annotated[
-        bool, typer.Option("--embedding", help="Learn the embedding afresh, even if it still fits.")
-    ] = False,
-    allow_loss: Annotated[
-        bool, typer.Option("--allow-loss", help="Drop what the new settings have no place for.")
-    ] = False,
-    as_json: Json = False,
-) -> None:
+@click.command()
+@flag("--embedding", help="Learn the embedding afresh, even if it still fits.")
+@flag("--allow-loss", help="Drop what the new settings have no place for.")
+@JSON
+def rebuild(embedding: bool, allow_loss: bool, as_json: bool) -> None:
     """Recompute the state from the log, after settings that shape it have changed."""
     from clickloom_workers.upkeep.rebuild import rebuild
 
     with progress("Rebuilding") as report:
         rebuilt = rebuild(
-            open_project(context), embedding=embedding, allow_loss=allow_loss, on_progress=report
+            open_project(), embedding=embedding, allow_loss=allow_loss, on_progress=report
         )
     if as_json:
         print_json(rebuilt._asdict())
@@ -74,16 +70,17 @@ def rebuild(
         say("Run `clickloom init` here to update the Feast repo, and restart whatever serves.")
 
 
-def forget(
-    context: typer.Context,
-    user_id: Annotated[list[str], typer.Option(help="Repeat it for several people.", metavar="ID")],
-    as_json: Json = False,
-) -> None:
+@click.command()
+@click.option(
+    "--user-id", multiple=True, required=True, metavar="ID", help="Repeat it for several people."
+)
+@JSON
+def forget(user_id: tuple[str, ...], as_json: bool) -> None:
     """Remove a person from the log, the dead letters, the profiles and the counters."""
     from clickloom_workers.upkeep.forget import forget
 
     with progress("Forgetting"):
-        forgotten = forget(open_project(context), user_id)
+        forgotten = forget(open_project(), list(user_id))
     if as_json:
         print_json(forgotten._asdict())
     else:
