@@ -19,7 +19,7 @@ from pathlib import Path
 
 # Not Polars, whose threads would be missing after a fork.
 _LIBRARIES = [
-    "feast.cli.cli",
+    "feast",
     "numba.cpython.charseq",
     "numba.np.arraymath",
     "pyarrow.compute",
