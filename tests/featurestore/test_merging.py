@@ -5,7 +5,7 @@ import random
 import pytest
 
 from clickloom_featurestore.log.manifest import Segment
-from clickloom_featurestore.log.writer import _MERGE_ROWS, _mergeable
+from clickloom_featurestore.log.writer import _MANY_FILES, _MERGE_ROWS, _mergeable
 
 _chance = random.Random(0)
 RATES = {
@@ -27,5 +27,5 @@ def test_file_count_follows_the_rows_and_not_the_commits(rate):
             merged = Segment("", parts[0].first, parts[-1].stop, 0, 0, parts[0].merges + 1)
             segments = (*segments[:at], merged, *segments[at + len(parts) :])
             copied += merged.stop - merged.first
-    assert len(segments) <= 160 + 2 * stop / _MERGE_ROWS
+    assert len(segments) <= max(_MANY_FILES, 2 * stop / _MERGE_ROWS) + 160
     assert copied <= 4 * stop

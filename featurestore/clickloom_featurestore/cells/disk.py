@@ -19,11 +19,11 @@ from rocksdict import (
 )
 
 from clickloom_featurestore.cells.bloom import add_keys
-from clickloom_featurestore.cells.table import CELL
+from clickloom_featurestore.cells.table import ANY_SLOT, CELL
 from clickloom_featurestore.durable import replacing, reserve_space
 from clickloom_featurestore.rocks import open_writer, rocks_options
 from clickloom_featurestore.rocks_clone import clone_database
-from clickloom_models.jit import Array
+from clickloom_models.jit import Array, kernel
 
 DATABASE, FILTER = "rocksdb", "filter"
 _DRAFT = "fold.sst"
@@ -45,25 +45,48 @@ def decode_cells(keys: Array, values: list[bytes | None]) -> tuple[Array, Array]
     return words.view(CELL).ravel(), counts
 
 
+@kernel
+def _list_keys(cells: Array, keys: Array, starts: Array) -> int:
+    """The keys in rising order, where the cells of each start, and how many keys there are.
+
+    A table's cells are nearly in key order already, so this sorts by insertion.
+    """
+    count = 0
+    for at in range(len(cells)):
+        if at == 0 or cells[at].key != cells[at - 1].key:
+            place = count
+            while place > 0 and keys[place - 1] > cells[at].key:
+                keys[place], starts[place] = keys[place - 1], starts[place - 1]
+                place -= 1
+            keys[place], starts[place], count = cells[at].key, at, count + 1
+    return count
+
+
+@kernel
+def _pack(words: Array, starts: Array, body: Array, ends: Array) -> None:
+    size = 0
+    for index, start in enumerate(starts):
+        at = np.int64(start)
+        while at < len(words) and words[at, 0] == words[start, 0]:
+            body[size], body[size + 1], body[size + 2] = words[at, 1], words[at, 2], words[at, 3]
+            at, size = at + 1, size + 3
+        ends[index] = 8 * size
+
+
 def _pairs(cells: Array) -> Iterator[tuple[Array, list[bytes]]]:
     """Keys in rising order with their values, a few thousand at a time."""
-    words = cells.view(np.uint64).reshape(-1, 4)
-    # A table's cells are nearly in key order already, which a stable sort makes use of.
-    order = np.argsort(words[:, 0], kind="stable")
-    keys = words[:, 0][order]
-    starts = np.flatnonzero(np.concatenate(([True], keys[1:] != keys[:-1], [True])))
-    for first in range(0, len(starts) - 1, _KEYS_AT_ONCE):
-        bounds = starts[first : first + _KEYS_AT_ONCE + 1]
-        body = np.ascontiguousarray(words.take(order[bounds[0] : bounds[-1]], axis=0)[:, 1:])
-        buffers = [None, pa.py_buffer((bounds - bounds[0]) * _VALUE_BYTES), pa.py_buffer(body)]
-        values = pa.Array.from_buffers(pa.large_binary(), len(bounds) - 1, buffers)
-        yield keys[bounds[:-1]], values.to_numpy(zero_copy_only=False).tolist()
-
-
-def _read_into_page_cache(path: Path) -> None:
-    """RocksDB drops a file from the cache on writing it, and its keys are the likeliest to return."""
-    with path.open("rb") as file, Path(os.devnull).open("wb") as nowhere:
-        shutil.copyfileobj(file, nowhere)
+    keys, starts = np.empty(len(cells), np.uint64), np.empty(len(cells), np.uint32)
+    count, words = _list_keys(cells, keys, starts), cells.view(np.uint64).reshape(-1, 4)
+    body, bounds = (
+        np.empty(3 * ANY_SLOT * _KEYS_AT_ONCE, np.uint64),
+        np.zeros(_KEYS_AT_ONCE + 1, np.int64),
+    )
+    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(body)]
+    for first in range(0, count, _KEYS_AT_ONCE):
+        part = slice(first, min(first + _KEYS_AT_ONCE, count))
+        _pack(words, starts[part], body, bounds[1:])
+        values = pa.Array.from_buffers(pa.large_binary(), part.stop - first, buffers)
+        yield keys[part], values.to_numpy(zero_copy_only=False).tolist()
 
 
 def stored_position(database: Rdict) -> dict[str, int]:
@@ -99,10 +122,10 @@ class Disk:
         return decode_cells(keys, values)[0]  # type: ignore[arg-type]
 
     def write(self, cells: Array, position: dict[str, int]) -> None:
-        """Replace these keys, and record the log position they reflect, in one atomic step."""
+        """Replace these keys, which are nearly in order, and their log position in one step."""
         file = self._begin_file()
         file[_POSITION_KEY] = msgspec.json.encode(position)
-        for keys, values in _pairs(cells) if len(cells) else ():
+        for keys, values in _pairs(cells):
             add_keys(self.filter, keys)
             deque(map(file.__setitem__, encode_keys(keys), values), maxlen=0)
         self._mapped.flush()  # the filter may hold too much, never too little
@@ -147,7 +170,8 @@ class Disk:
 
     def _ingest(self, file: SstFileWriter) -> None:
         file.finish()
-        _read_into_page_cache(self._folder / _DRAFT)
+        # RocksDB drops the file from the page cache, yet its keys are the likeliest to return.
+        shutil.copyfile(self._folder / _DRAFT, os.devnull)
         options = IngestExternalFileOptions()
         options.set_move_files(True)
         self._database.ingest_external_file([str(self._folder / _DRAFT)], options)

@@ -11,7 +11,7 @@ import numpy as np
 from clickloom_featurestore.cells import table as kernels
 from clickloom_featurestore.cells.disk import Disk
 from clickloom_featurestore.cells.sharing import SharedMemory
-from clickloom_featurestore.cells.table import CELL, COLD, HOT_LIMIT, SHARD_CELLS, Table
+from clickloom_featurestore.cells.table import CELL, COLD, DIRTY, FOLDING, SHARD_CELLS, Table
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 
@@ -19,6 +19,7 @@ MIN_TABLE_BYTES = 1 << 18
 # A restart replays the log from the last fold. These two bound that work.
 _FOLD_AFTER_SECONDS = 300
 _FOLD_AFTER_RESERVATIONS = 100_000_000
+_KEPT_CELLS = SHARD_CELLS // 2  # of a shard, through an eviction
 _NO_KEYS = np.zeros(0, np.uint64)
 
 
@@ -88,6 +89,10 @@ class CellStore:
     def folded_position(self) -> dict[str, int]:
         return self.disk.position
 
+    @property
+    def _is_crowded(self) -> bool:
+        return self._dirty_keys > len(self.table.cells) // 4
+
     def publish(self) -> None:
         """Point readers at this table. Call it once the table has caught up with the log."""
         if self._shared:
@@ -107,9 +112,10 @@ class CellStore:
                 return rows
             # Each attempt gives up more: idle keys, then dirty ones too, then every key.
             if attempt > 0:
-                self._start_fold()
-            self._finish_fold()
-            self._evict(HOT_LIMIT if attempt < 2 else 0)
+                self.fold()
+            elif self._is_crowded:
+                self._finish_fold()
+            self._evict(_KEPT_CELLS if attempt < 2 else 0)
         raise ClickloomError(
             f"A table of {self.table.cells.nbytes >> 10} KiB cannot hold one batch. "
             "Raise counters.memory and join.memory."
@@ -127,7 +133,7 @@ class CellStore:
         if self._fold is not None and self._fold.done():
             self._finish_fold()
         due = (
-            self._dirty_keys > len(self.table.cells) // 4
+            self._is_crowded
             or self._reservations > _FOLD_AFTER_RESERVATIONS
             or time.monotonic() > self._fold_time + _FOLD_AFTER_SECONDS
         )
@@ -167,14 +173,14 @@ class CellStore:
             self._fold = self._folder_thread.submit(self.disk.write, dirty, dict(self.position))
 
     def _finish_fold(self) -> None:
-        """Keys being folded already count as clean, so none is evicted before this returns."""
         if self._fold is not None:
             self._fold.result()
             self._fold = None
             if self._shared:
                 self._shared.announce_change()
 
-    def _evict(self, hot_limit: int) -> None:
+    def _evict(self, limit: int) -> None:
         self.evictions += 1
         kept, blank = np.empty(SHARD_CELLS, CELL), np.zeros(1, CELL)
-        kernels.evict(self.table, hot_limit, np.uint64(self.evictions), kept, blank)
+        pinned = DIRTY | (FOLDING if self._fold else 0)
+        kernels.evict(self.table, pinned, limit, self.evictions, kept, blank)

@@ -9,16 +9,16 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from clickloom_featurestore.cells.bloom import may_hold, word_of
-from clickloom_models.hashing import mix
 from clickloom_models.jit import Array, kernel, load_ordered, prefetch, step, store_ordered
 
 SHARD_BITS = 11
 SHARD_CELLS = 1 << SHARD_BITS
 FILL_LIMIT = SHARD_CELLS * 3 // 4
-HOT_LIMIT = SHARD_CELLS // 4  # cells that may stay through an eviction for having been reused
 ANY_SLOT = 255  # asks for the key's head, to read: nothing is added or marked dirty
 ABSENT, COLD, BUSY = -1, -2, -3  # in place of a cell's index, or of a count of cells
-HEAD, DIRTY, HOT = 1, 2, 4
+HEAD, DIRTY, FOLDING = 1, 2, 4
+# The other flags count the folds that a key has changed in. They are stored with it.
+_USE, _MOST_USES, _PINNED, _TURNS_A_USE = 8, 31, 32, 8
 LOOKAHEAD = 12
 _SPINS = 20_000
 
@@ -105,9 +105,10 @@ def reserve(
     cells, versions, used = table
     dirtied = 0
     for index in range(len(keys)):
-        ahead = keys[min(index + LOOKAHEAD, len(keys) - 1)]
+        ahead = keys[min(index + 2 * LOOKAHEAD, len(keys) - 1)]
         prefetch(cells, word_of(cells, ahead))
         prefetch(cells, word_of(cells, ahead) + 2)
+        prefetch(cells, word_of(cells, ahead) + 4)
         prefetch(stored, word_of(stored, ahead))
         key, slot = keys[index], slots[index]
         rows[index] = ABSENT
@@ -121,11 +122,9 @@ def reserve(
             if slot == ANY_SLOT:
                 continue
         elif slot == ANY_SLOT:
-            cells[head].flags |= HOT
             rows[index] = head
             continue
         else:
-            cells[head].flags |= HOT
             while cells[at].key != 0 and (cells[at].key != key or cells[at].slot != slot):
                 at = _following(at)
         if cells[at].key == 0:
@@ -155,7 +154,8 @@ def load(table: Table, fetched: Array) -> bool:
             return False
         used[home >> SHARD_BITS] += stop - start
         toggle_lock(versions, home)
-        _insert_key(cells, fetched, start, stop - start, HEAD)
+        flags = fetched[start].flags & ~(DIRTY | FOLDING) | HEAD
+        _insert_key(cells, fetched, start, stop - start, flags)
         toggle_lock(versions, home)
         start = stop
     return True
@@ -163,43 +163,69 @@ def load(table: Table, fetched: Array) -> bool:
 
 @kernel
 def take_dirty(cells: Array, out: Array) -> int:
-    """Copy every cell of every dirty key to `out`, mark the keys clean, and count the cells."""
+    """Copy every cell of every dirty key to `out`, mark the keys FOLDING, and count the cells."""
     count = 0
     for at in range(len(cells)):
         if cells[at].flags & DIRTY:
-            cells[at].flags &= ~DIRTY
+            uses = min(cells[at].flags // _USE + 1, _MOST_USES)
+            cells[at].flags = uses * _USE | FOLDING | HEAD
             count += copy_key(cells, at, cells[at].key, out, count, ANY_SLOT)
+        elif cells[at].flags & FOLDING:
+            cells[at].flags &= ~FOLDING
     return count
 
 
-@kernel
-def evict(table: Table, hot_limit: int, salt: np.uint64, kept: Array, blank: Array) -> None:
-    """Drop clean keys, but for up to `hot_limit` cells a shard of those used more than once.
+@step
+def _copy_candidates(cells: Array, first: int, pinned: int, out: Array, sizes: Array) -> int:
+    """Copy a shard's keys that may stay, and count their cells by rank, pinned ones last."""
+    count = 0
+    for rank in range(len(sizes)):
+        sizes[rank] = 0
+    for at in range(first, first + SHARD_CELLS):
+        rank = _rank(cells[at].flags, pinned)
+        if rank > 1:
+            size = copy_key(cells, at, cells[at].key, out, count, ANY_SLOT)
+            sizes[rank] += size
+            count += size
+    return count
 
-    `kept` is a shard's worth of scratch cells, and `blank` one zeroed cell.
+
+@step
+def _rank(flags: int, pinned: int) -> int:
+    return _PINNED if flags & pinned else flags // _USE
+
+
+@kernel
+def evict(table: Table, pinned: int, limit: int, turn: int, kept: Array, blank: Array) -> None:
+    """Keep the keys with a flag in `pinned`, and the most used others up to `limit` cells a shard.
+
+    A key loses a use every few turns. `kept` is a shard's worth of scratch cells, and `blank` one
+    zeroed cell.
     """
     cells, versions, used = table
+    sizes = np.empty(_PINNED + 1, np.int64)
     for shard in range(len(used)):
-        first, count, hot = shard << SHARD_BITS, 0, 0
-        for at in range(first, first + SHARD_CELLS):
-            hot += cells[at].flags & HOT != 0
-        # Keys have about two cells. The salt chooses afresh, each time, which of them stay.
-        share = np.uint64(min(1.0, hot_limit / (2.0 * hot + 1.0)) * 2.0**32)
-        spare = hot_limit
-        for at in range(first, first + SHARD_CELLS):
-            flags, key = cells[at].flags, cells[at].key
-            if flags & DIRTY:
-                count += copy_key(cells, at, key, kept, count, ANY_SLOT)
-            elif flags & HOT and spare > 0 and mix(key ^ salt) >> np.uint64(32) < share:
-                copied = copy_key(cells, at, key, kept, count, ANY_SLOT)
-                count, spare = count + copied, spare - copied
+        first = shard << SHARD_BITS
+        count = _copy_candidates(cells, first, pinned, kept, sizes)
+        cutoff, spare = _MOST_USES, limit - sizes[_PINNED]  # the rank that fits only in part
+        while cutoff > 0 and sizes[cutoff] <= spare:
+            cutoff, spare = cutoff - 1, spare - sizes[cutoff]
         toggle_lock(versions, first)
         for at in range(first, first + SHARD_CELLS):
             cells[at] = blank[0]
+        used[shard], stays, rank = 0, False, 0
         for index in range(count):
-            _insert_key(cells, kept, index, 1, kept[index].flags & ~HOT)
+            flags = kept[index].flags
+            if flags & HEAD:
+                rank = _rank(flags, pinned)
+                stays = rank > cutoff or (rank == cutoff and spare > 0)
+                if _rank(flags, 0) > 1 and (turn + np.int64(kept[index].key)) % _TURNS_A_USE == 0:
+                    flags -= _USE
+            if stays:
+                spare -= rank == cutoff
+                used[shard] += 1
+                _insert_key(cells, kept, index, 1, flags)
         toggle_lock(versions, first)
-        used[shard] = count
 
 
 @kernel

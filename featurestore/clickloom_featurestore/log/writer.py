@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import polars as pl
+import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from clickloom_featurestore.durable import sync
@@ -21,11 +22,14 @@ from clickloom_featurestore.log.manifest import (
     write_manifest,
 )
 from clickloom_featurestore.log.reader import READERS_LOCK, Log
+from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 
 _MERGE_COUNT = 16
 _MERGE_ROWS = 1 << 19
 _RECENT_FILES = 8 * _MERGE_COUNT
+_MANY_FILES = 1024
 _ROW_GROUP_ROWS = 1 << 15
+_DISTINCT = {"seq", "time_us", "click_us", "id", "impression_id", *SIMILARITY_FEATURES}
 
 
 class _Merge(NamedTuple):
@@ -39,10 +43,10 @@ def _mergeable(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     recent = segments[-_RECENT_FILES:]
     for start in range(len(recent) - _MERGE_COUNT + 1):
         run = recent[start : start + _MERGE_COUNT]
-        if run[-1].stop - run[0].first <= _MERGE_ROWS and len({s.merges for s in run}) == 1:
+        if run[-1].stop - run[0].first <= _MERGE_ROWS // 2 and len({s.merges for s in run}) == 1:
             return run
-    # Older files that this rule passed over: those of full batches, and the small ones among them.
-    older = segments[:-_RECENT_FILES]
+    # Files that it passed over, as those of full batches, are copied only once they are many.
+    older = segments[:-_RECENT_FILES] if len(segments) > _MANY_FILES else ()
     stops = [segment.stop for segment in older]
     for start, segment in enumerate(older[:-3]):
         stop = bisect_right(stops, segment.first + _MERGE_ROWS)
@@ -150,11 +154,16 @@ class LogWriter:
         # The random part keeps a name from meaning two things, such as a file left by a crash.
         name = f"{table}-{first:012}-{stop:012}-{secrets.token_hex(3)}.parquet"
         timed = "time_us" in frame.columns
-        frame.write_parquet(
+        pq.write_table(
+            frame.to_arrow(compat_level=pl.CompatLevel.newest()),
             self.folder / name,
-            compression="zstd" if timed else "uncompressed",
-            compression_level=1 if timed else None,
-            row_group_size=_ROW_GROUP_ROWS,
+            _ROW_GROUP_ROWS,
+            compression="zstd" if timed else "none",
+            use_dictionary=[
+                column for column in frame.columns if timed and column not in _DISTINCT
+            ],
+            write_statistics=["seq", "time_us"],
+            store_schema=False,
         )
         sync(self.folder / name)
         times = frame["time_us"].to_numpy() if timed else None

@@ -75,6 +75,7 @@ for command in (
 
 def main() -> None:
     reuse_freed_memory()
+    reuse_freed_memory()
     configure_logs()
     try:
         app(prog_name="clickloom")

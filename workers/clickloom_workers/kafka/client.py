@@ -21,7 +21,7 @@ from clickloom_workers.kafka.secrets import Secrets
 _BATCH_MESSAGES = 32_768
 _BATCH_BYTES = 32 << 20
 _BATCH_S = 0.2
-_TUNING = {"fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100}
+_TUNING = {"check.crcs": True, "fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100}
 # Exactly-once rests on these, so kafka.client cannot change them.
 _CONSUMER = {
     "enable.auto.commit": False,
@@ -170,6 +170,6 @@ def is_denied(error: KafkaError) -> bool:
 
 def raise_if_final(error: KafkaError) -> None:
     """Other errors pass: librdkafka retries until the brokers are back."""
-    if error.fatal() or is_denied(error):
+    if error.fatal() or is_denied(error) or error.code() == KafkaError._BAD_MSG:
         raise ClickloomError(f"Kafka stopped the worker: {error.str()}")
     _log.warning("%s", error.str())

@@ -14,6 +14,7 @@ class Mark(msgspec.Struct, array_like=True):
     released_us: int = 0  # the newest event passed on
     behind: bool = True  # the broker has more
     held: int = 0  # events fetched and not passed on
+    blocked: bool = False  # the broker has more, behind a transaction that is open
 
 
 def release_bound_us(marks: Iterable[Mark]) -> int:
@@ -37,5 +38,7 @@ class Watermark:
         if (newest_us := max(mark.released_us for mark in marks)) > self._newest_us:
             self._newest_us, self._newest_at_s = newest_us, now_s
         idle_us = self._newest_us + round((now_s - self._newest_at_s) * 1e6)
-        unfinished = (mark.released_us for mark in marks if mark.behind or mark.held)
+        unfinished = (
+            mark.released_us for mark in marks if mark.behind or mark.held or mark.blocked
+        )
         return min(*unfinished, idle_us, round(now_s * 1e6)) - self._lateness_us

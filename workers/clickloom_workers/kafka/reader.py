@@ -1,8 +1,10 @@
 """From a consumer's messages to batches, with the offset and mark of each partition."""
 
+import gc
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,18 @@ from clickloom_workers.reading.messages import MessageDecoder
 _HELD_EVENTS = 200_000  # over all partitions; one that holds more than its share is paused
 _RETRY_S = 0.5
 _log = logging.getLogger("kafka")
+
+
+@contextmanager
+def _without_collections() -> Iterator[None]:
+    """The garbage collector would walk a batch's messages again and again, and free none."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 class TopicReader:
@@ -61,6 +75,7 @@ class TopicReader:
             for polled in self._stalled or ():
                 polled[:] = (m for m in polled if (m.topic(), m.partition()) != partition)
 
+    @_without_collections()
     def fetch(self) -> list[pl.DataFrame]:
         """Wait a moment for messages, and hold them. Returns their events, for a look ahead."""
         if self._overflowing:
@@ -152,6 +167,10 @@ class TopicReader:
             # Unless more came after it. The offset steps over a transaction's closing marker.
             if partition in self.marks and notice.offset() >= self._fetched.get(partition, 0):
                 self.marks[partition].behind, self._fetched[partition] = False, notice.offset()
+                known = self._consumer.get_watermark_offsets(
+                    TopicPartition(*partition), cached=True
+                )
+                self.marks[partition].blocked = notice.offset() < known[1]
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
             raise ClickloomError(
                 f"Topic {partition[0]} partition {partition[1]} no longer holds offset "
