@@ -1,60 +1,95 @@
 """L1 logistic regression on indicator features, by FTRL-Proximal with averaged weights.
 
-McMahan et al., "Ad click prediction: a view from the trenches", 2013, algorithm 1.
+McMahan et al., "Ad click prediction: a view from the trenches", 2013, algorithm 1. The weights move
+after each small batch of rows, so that a row costs only additions.
 """
 
 import numpy as np
 
 from clickloom_models.click.bins import CODES
-from clickloom_models.jit import Array, kernel, prefetch
+from clickloom_models.jit import Array, kernel, prefetch, step
 
 _BETA = np.float32(1)
 _STRETCHES = 32  # The weights are averaged over the ends of the later half of these.
-_ROWS_AHEAD = 4
+_RUN = 4  # Neighbouring rows that are shuffled as one, and scored side by side.
+_RUNS_AHEAD, _MOST_RUNS = 3, 64
+
+
+@kernel
+def _highest_codes(design: Array) -> Array:
+    most = np.zeros(design.shape[1], np.uint8)
+    for row in range(len(design)):
+        for term in range(len(most)):
+            most[term] = max(most[term], design[row, term])
+    return most
+
+
+@step
+def _add_run(
+    rows: tuple[Array, ...], first: int, ahead: int, starts: Array, w: Array, sums: Array
+) -> None:
+    """Add to each weight's sum of gradients, and to the imaginary part their squares."""
+    design, clicked, weights, offsets = rows
+    last, one = len(design) - 1, np.float32(1)
+    a, b = design[first], design[min(first + 1, last)]
+    c, d = design[min(first + 2, last)], design[min(first + 3, last)]
+    sum_a = sum_b = sum_c = sum_d = np.float32(0)
+    for term in range(len(starts)):
+        # This also keeps the compiler from using gather instructions, which are slower here.
+        prefetch(design, ahead * len(starts) + _RUN * term)
+        start = starts[term]
+        sum_a += w[start + a[term]]
+        sum_b += w[start + b[term]]
+        sum_c += w[start + c[term]]
+        sum_d += w[start + d[term]]
+    for row in range(first, min(first + _RUN, last + 1)):
+        logit, codes = offsets[row] + (sum_a, sum_b, sum_c, sum_d)[row - first], design[row]
+        gradient = weights[row] * (one / (one + np.exp(-logit)) - clicked[row])
+        both = np.complex64(complex(gradient, gradient * gradient))
+        for term in range(len(starts)):
+            sums[starts[term] + codes[term]] += both
+
+
+@step
+def _move(state: Array, sums: Array, rate: np.float32, l1: np.float32) -> None:
+    """Take a batch's sums, float32 [weight * (gradients, squares)], and clear them."""
+    z, root, w = state[0], state[1], state[2]
+    zero, per_rate = np.float32(0), np.float32(1) / rate
+    for at in range(len(w)):
+        grown = np.sqrt(root[at] * root[at] + sums[2 * at + 1])
+        z[at] += sums[2 * at] - (grown - root[at]) * per_rate * w[at]
+        root[at] = grown
+    for at in range(len(w)):
+        shrunk = max(z[at] - l1, zero) + min(z[at] + l1, zero)
+        w[at] = -rate * shrunk / (_BETA + root[at])
+    for at in range(len(sums)):
+        sums[at] = 0
 
 
 @kernel
 def _learn(
-    design: Array,
-    clicked: Array,
-    weights: Array,
-    offsets: Array,
-    order: Array,
+    rows: tuple[Array, ...],
+    runs: Array,
+    seen: int,
+    starts: Array,
     state: Array,
     rate: np.float32,
     l1: np.float32,
 ) -> None:
-    # A row's terms share no weight, so they are gathered, updated as vectors, and put back.
-    terms = design.shape[1]
-    z, root = np.empty(terms, np.float32), np.empty(terms, np.float32)
-    w = np.empty(terms, np.float32)
-    zero, per_rate = np.float32(0), np.float32(1) / rate
-    for step in range(len(order)):
-        ahead = order[min(step + _ROWS_AHEAD, len(order) - 1)]
-        for term in range(0, terms + 63, 64):
-            prefetch(design, ahead * terms + term)
-        prefetch(clicked, ahead)
-        prefetch(weights, ahead)
-        prefetch(offsets, ahead)
-        row = order[step]
-        codes = design[row]
-        for term in range(terms):
-            at = np.uint64(2 * (term * CODES + codes[term]))
-            z[term], root[term] = state[at], state[at + np.uint64(1)]
-        logit = offsets[row]
-        for term in range(terms):
-            shrunk = max(z[term] - l1, zero) + min(z[term] + l1, zero)
-            w[term] = -rate * shrunk / (_BETA + root[term])
-            logit += w[term]
-        one = np.float32(1)
-        gradient = weights[row] * (one / (one + np.exp(-logit)) - clicked[row])
-        for term in range(terms):
-            grown = np.sqrt(root[term] * root[term] + gradient * gradient)
-            z[term] += gradient - (grown - root[term]) * per_rate * w[term]
-            root[term] = grown
-        for term in range(terms):
-            at = np.uint64(2 * (term * CODES + codes[term]))
-            state[at], state[at + np.uint64(1)] = z[term], root[term]
+    w, sums = state[2], np.zeros(state.shape[1], np.complex64)
+    first, terms, parts = 0, len(starts), sums.view(np.float32)
+    while first < len(runs):
+        # Steps shrink with the root of the rows seen. A larger batch of them could overshoot.
+        safe = np.sqrt(_RUN * (seen + first)) / (_RUN * terms * rate + 1e-9)
+        stop = min(first + 1 + int(min(safe, _MOST_RUNS)), len(runs))
+        for at in range(first, stop):
+            ahead = runs[min(at + _RUNS_AHEAD, len(runs) - 1)]
+            prefetch(rows[1], ahead)
+            prefetch(rows[2], ahead)
+            prefetch(rows[3], ahead)
+            _add_run(rows, runs[at], ahead, starts, w, sums)
+        _move(state, parts, rate, l1)
+        first = stop
 
 
 def fit_ftrl(
@@ -73,14 +108,20 @@ def fit_ftrl(
     the summed loss, as 1 / C does in scikit-learn.
     """
     random = np.random.default_rng(0)
-    order = np.concatenate([random.permutation(len(design)) for _ in range(passes)])
-    state = np.zeros(design.shape[1] * CODES * 2, np.float32)
-    z, root = state[0::2], state[1::2]
-    total = np.zeros(len(z), np.float32)
+    runs = np.arange(0, len(design), _RUN)
+    order = np.concatenate([random.permutation(runs) for _ in range(passes)])
+    # Weights for the codes in use only, side by side, so that they all stay in the cache.
+    sizes = _highest_codes(design).astype(np.uint64) + 1
+    starts = np.cumsum(sizes) - sizes
+    state, total = np.zeros((3, sizes.sum()), np.float32), np.zeros(sizes.sum(), np.float32)
+    rows, seen = (design, clicked, weights, offsets), 0
     for done, stretch in enumerate(np.array_split(order, _STRETCHES), 1):
         # The penalty grows with the loss seen so far, so every stretch aims at one optimum.
         penalty = np.float32(l1 * passes * done / _STRETCHES)
-        _learn(design, clicked, weights, offsets, stretch, state, np.float32(rate), penalty)
+        _learn(rows, stretch, seen, starts, state, np.float32(rate), penalty)
+        seen += len(stretch)
         if done > _STRETCHES // 2:
-            total -= rate * (z - np.clip(z, -penalty, penalty)) / (_BETA + root)
-    return total.reshape(-1, CODES) / (_STRETCHES // 2)
+            total += state[2]
+    table = np.zeros((len(sizes), CODES), np.float32)
+    table[np.arange(CODES) < sizes[:, None]] = total / (_STRETCHES // 2)
+    return table

@@ -29,3 +29,13 @@ def test_weights_agree_with_liblinear_in_held_out_loss_and_sparsity(l1):
     assert np.mean(abs(ours[:, :8]) < 0.01) == pytest.approx(
         np.mean(abs(theirs.coef_) < 0.01), abs=0.1
     )
+
+
+@pytest.mark.parametrize("rate", [0.003, 0.02, 0.1])
+def test_many_copies_of_one_feature_do_not_make_a_batch_overshoot(rate):
+    random = np.random.default_rng(0)
+    feature = random.integers(0, 2, 20_003, np.uint8)
+    labels = (random.random(len(feature)) < np.where(feature, 0.7, 0.4)).astype(np.float32)
+    design, ones = np.repeat(feature[:, None], 200, axis=1), np.ones_like(labels)
+    found = fit_ftrl(design, labels, ones, 0 * ones, rate=rate, l1=0, passes=1)
+    assert expit(found[:, :2].sum(axis=0)) == pytest.approx([0.4, 0.7], abs=0.08)
