@@ -22,12 +22,15 @@ import msgspec
 import numpy as np
 import polars as pl
 from films import Films
+from quality_oracle import oracles
 from timing import print_rows
 
 from clickloom_featurestore.config import make_settings
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.train_settings import TrainSettings
+from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.fit_encoder import fit_encoder
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
@@ -82,10 +85,13 @@ def draw(project: Project, split_us: int, test_every: int = 1) -> tuple[Holdout,
     return Holdout(train, Sample.joined(settings, tests), top_only), pl.concat(ids)
 
 
-def as_published(holdout: Holdout) -> Holdout:
-    """`train` keeps its newest rows for the gate. The baseline and the peers fit those too."""
-    held = holdout.train.since(gate.held_out_from(holdout.train))
-    return replace(holdout, train=holdout.train.take(slice(len(holdout.train) - len(held))))
+def as_published(holdout: Holdout, options: ModelOptions) -> Array:
+    """The predictions of a model made as `train` makes it: a candidate, and then its refit."""
+    train, fitter = holdout.train, ClickFitter(options, top_only=holdout.top_only)
+    held = train.since(gate.held_out_from(train))
+    candidate = gate.fit_candidate(fitter, train, held)
+    refitted = gate.refit(fitter, train, held, TrainSettings().calibration_tolerance)
+    return (refitted or candidate).predict(holdout.test.rows)
 
 
 def with_equation_2(holdout: Holdout) -> Holdout:
@@ -152,14 +158,14 @@ def vowpal_wabbit(holdout: Holdout, folder: Path) -> Array:
 
 
 def predict_all(holdout: Holdout, folder: Path) -> dict[str, Array]:
-    paper, published = with_equation_2(holdout), as_published(holdout)
+    paper = with_equation_2(holdout)
     return {
         BASELINE: paper.predictions(without_similarities(PAPER)),
         EMBEDDED: paper.predictions(PAPER),
         PEER: lightgbm(paper, without_similarities(PAPER), folder),
         "LightGBM, default model's features": lightgbm(holdout, DEFAULT, folder),
-        PLAIN: published.predictions(without_similarities(DEFAULT)),
-        OURS: published.predictions(DEFAULT),
+        PLAIN: as_published(holdout, without_similarities(DEFAULT)),
+        OURS: as_published(holdout, DEFAULT),
     }
 
 
@@ -199,7 +205,6 @@ def ranklens(data: Path, folder: Path) -> None:
     ingest(project, [data / "events.jsonl.gz"])
     holdout, _ = draw(project, RANKLENS_SPLIT_US)
     predicted = predict_all(holdout, folder)
-    predicted["Default model, fitted to the gate's rows too"] = holdout.predictions(DEFAULT)
     predicted["Vowpal Wabbit on ids, online"] = vowpal_wabbit(holdout, folder)
     print_scores(holdout, predicted)
     found = quality(holdout.test, predicted[OURS])
@@ -231,16 +236,22 @@ def ingest_traffic(traffic: Traffic, project: Project) -> pl.DataFrame:
 
 def simulated(traffic: Traffic, folder: Path) -> None:
     project = Project(folder, make_settings({}))
-    truth = ingest_traffic(traffic, project)
+    bounds = oracles(traffic)
+    truth = ingest_traffic(traffic, project).hstack(bounds)
     split_us = truth["timestamp"].dt.epoch("us")[len(truth) * 3 // 4]
     holdout, ids = draw(project, split_us, len(truth) // 4 // MOST_TEST_ROWS + 1)
     truth = ids.to_frame().join(truth, on="impression_id", maintain_order="left")
     predicted, test = predict_all(holdout, folder), holdout.test
+    predicted |= {name: truth[name].to_numpy() for name in bounds.columns}
     predicted["True probabilities"] = best = truth["true_probability"].to_numpy()
     print_scores(holdout, predicted)
 
     ours, baseline = predicted[OURS], predicted[BASELINE]
-    closed = reduction(test, ours, baseline)[0] / reduction(test, best, baseline)[0]
+    gap = reduction(test, best, baseline)[0]
+    closed = reduction(test, ours, baseline)[0] / gap
+    print()
+    for name in bounds.columns:
+        print(f"{name}: {reduction(test, predicted[name], baseline)[0] / gap:.1%} of the gap")
     goals = [("Half the AUC gap from the baseline to the truth", f"{closed:.1%}", closed >= 0.5)]
     for goal, least, model, over in (
         ("1% less AucLoss than LightGBM on the baseline's features", 1, OURS, PEER),

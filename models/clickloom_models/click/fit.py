@@ -2,12 +2,13 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import Self
 
 import numpy as np
 import sklearn.cluster  # noqa: F401  Loads OpenMP, which must be there for its threads to be limited.
 from threadpoolctl import threadpool_limits
 
-from clickloom_models.click.affinity import FIELDS, NAME, NO_AFFINITY, fit_affinity
+from clickloom_models.click.affinity import FIELDS, NAME, NO_AFFINITY
 from clickloom_models.click.bins import CODES
 from clickloom_models.click.boosting import Rows, boost
 from clickloom_models.click.calibration import (
@@ -18,11 +19,12 @@ from clickloom_models.click.calibration import (
 )
 from clickloom_models.click.design import Design, select
 from clickloom_models.click.encoder import Encoder, blocks
-from clickloom_models.click.fit_encoder import fit_encoder, sample_of
+from clickloom_models.click.fit_affinity import Blend, Pairs
+from clickloom_models.click.fit_encoder import fit_encoder, refit_history, sample_of
 from clickloom_models.click.forest import Forest
 from clickloom_models.click.model import ClickModel, log_odds
 from clickloom_models.click.options import ModelOptions
-from clickloom_models.click.sources import CLOCK, is_excluded, locate
+from clickloom_models.click.sources import CLOCK, is_excluded
 from clickloom_models.click.trend import Trend, tally
 from clickloom_models.errors import ClickloomError
 from clickloom_models.feature_rows import FeatureRows
@@ -41,6 +43,39 @@ class _Choice:
     slope: float
 
 
+@dataclass(frozen=True, slots=True)
+class _Labelled:
+    """Rows of all positions, in time order."""
+
+    rows: FeatureRows
+    clicked: Array
+    weights: Array
+    fitted: Array  # The rows that the logistic sees.
+
+    @classmethod
+    def of(cls, rows: FeatureRows, clicked: Array, weights: Array | None, top_only: bool) -> Self:
+        clicked = (np.asarray(clicked) != 0).astype(np.float32)
+        weights = np.ones(len(rows), np.float32) if weights is None else weights.astype(np.float32)
+        fitted = np.flatnonzero(rows.positions == 1) if top_only else np.arange(len(rows))
+        _check(rows, clicked, weights, fitted, top_only)
+        return cls(rows, clicked, weights, fitted)
+
+    def labels(self) -> tuple[Array, Array, float]:
+        """The fitted rows' clicks, weights and log odds. Penalties count in clicks of weight 1."""
+        clicked, weights = self.clicked[self.fitted], self.weights[self.fitted]
+        weights /= weights[clicked > 0].mean()
+        odds = (weights @ clicked + 0.5) / (weights @ (1 - clicked) + 0.5)
+        return clicked, weights, float(np.log(odds))
+
+    def codes(self, encoder: Encoder, past: Array, spare: int) -> Array:
+        """uint8 [column, fitted row], ending with `spare` columns for the caller to fill."""
+        width = encoder.first_tree + len(encoder.forest)
+        codes = np.empty((width + spare, len(self.fitted)), np.uint8)
+        for block in blocks(len(self.fitted)):
+            codes[:width, block] = _encode(encoder, self.rows, past, self.fitted[block])
+        return codes
+
+
 def fit_click_model(
     rows: FeatureRows,
     clicked: Array,
@@ -53,84 +88,116 @@ def fit_click_model(
 
     With `top_only` the logistic sees position 1 alone, and the others scale from it.
     """
-    clicked = (np.asarray(clicked) != 0).astype(np.float32)
-    weights = np.ones(len(rows), np.float32) if weights is None else weights.astype(np.float32)
-    fitted = np.flatnonzero(rows.positions == 1) if top_only else np.arange(len(rows))
-    _check(rows, clicked, weights, fitted, top_only)
+    return ClickFitter(options, top_only=top_only).fit(rows, clicked, weights)
+
+
+class ClickFitter:
+    """It remembers what `fit` chose, so that `refit` has only to weigh and count."""
+
+    def __init__(self, options: ModelOptions, *, top_only: bool) -> None:
+        self._options, self._top_only = options, top_only
+
     # One thread makes sums repeatable, and leaves the other cores to the worker.
-    with threadpool_limits(1):
-        return _fit(rows, clicked, weights, fitted, options, top_only)
+    def fit(self, rows: FeatureRows, clicked: Array, weights: Array | None = None) -> ClickModel:
+        with threadpool_limits(1):
+            return self._fit(_Labelled.of(rows, clicked, weights, self._top_only))
 
+    def refit(self, rows: FeatureRows, clicked: Array, weights: Array | None = None) -> ClickModel:
+        """To more rows of the same log, with the same bins, trees, strengths and blend."""
+        given = _Labelled.of(rows, clicked, weights, self._top_only)
+        with threadpool_limits(1):
+            encoder, past = refit_history(
+                self._encoder, rows, given.clicked, given.weights, self._options
+            )
+            codes = given.codes(encoder, past, 0)
+            design = Design.of(codes, self._terms, *given.labels()[:2])
+            model, scored = self._weigh(given, encoder, past, codes, design)
+            if self._blend is None:
+                return model
+            pairs, rank = Pairs.of(rows, given.fitted), self._options.affinity_factors
+            return replace(model, affinity=pairs.fit_affinity(scored, self._blend, rank))
 
-def _fit(
-    rows: FeatureRows,
-    all_clicked: Array,
-    all_weights: Array,
-    fitted: Array,
-    options: ModelOptions,
-    top_only: bool,
-) -> ClickModel:
-    # 1. Tables, bins and conjunctions.
-    encoder, past = fit_encoder(rows, all_clicked, all_weights, fitted, options)
-    codes = np.empty((encoder.first_tree + options.trees, len(fitted)), np.uint8)
-    for block in blocks(len(fitted)):
-        codes[: encoder.first_tree, block] = _encode(encoder, rows, past, fitted[block])
+    def _fit(self, given: _Labelled) -> ClickModel:
+        # 1. Tables, bins and conjunctions.
+        options, rows, fitted = self._options, given.rows, given.fitted
+        encoder, past = fit_encoder(rows, given.clicked, given.weights, fitted, options)
+        codes = given.codes(encoder, past, options.trees)
 
-    # 2. Selection, trend and trees, from the early rows. Penalties count in clicks of weight 1.
-    clicked, weights = all_clicked[fitted], all_weights[fitted]
-    weights /= weights[clicked > 0].mean()
-    base = float(np.log((weights @ clicked + 0.5) / (weights @ (1 - clicked) + 0.5)))
-    early = len(fitted) - max(round(len(fitted) * options.validation_share), 1)
-    plain = codes[: encoder.first_tree]
-    selected = select(plain, clicked[:early]) if options.selection else np.arange(len(plain))
-    start, trend = np.zeros((len(plain), CODES), np.float32), None
-    if options.trend and len(selected):
-        trend = Trend(encoder, plain, selected, clicked, weights)
-        start = trend.fit(early, base)
-    if options.trees:
-        unexplained = Rows(plain, clicked, weights, log_odds(plain, start, base))
-        forest, leaf_values = _grow(encoder, unexplained, early, options)
-        encoder, start = replace(encoder, forest=forest), np.concatenate([start, leaf_values])
-        codes = codes[: len(start)]
-        forest.encode(codes, len(plain))
+        # 2. Selection, trend and trees, from the early rows.
+        clicked, weights, base = given.labels()
+        early = len(fitted) - max(round(len(fitted) * options.validation_share), 1)
+        plain = codes[: encoder.first_tree]
+        selected = select(plain, clicked[:early]) if options.selection else np.arange(len(plain))
+        start = np.zeros((len(plain), CODES), np.float32)
+        self._trend = None
+        if options.trend and len(selected):
+            self._trend = Trend(encoder, plain, selected, clicked, weights)
+            start = self._trend.fit(plain, clicked[:early], weights[:early], base)
+        if options.trees:
+            unexplained = Rows(plain, clicked, weights, log_odds(plain, start, base))
+            forest, leaf_values = _grow(encoder, unexplained, early, options)
+            encoder, start = replace(encoder, forest=forest), np.concatenate([start, leaf_values])
+            codes = codes[: len(start)]
+            forest.encode(codes, len(plain))
 
-    # 3. Choose the strengths on the late rows, then refit to all.
-    terms = np.append(selected, np.arange(len(plain), len(codes)))
-    design = Design.of(codes, terms, clicked, weights)
-    choice = _choose(design, codes, start, base, early, options)
-    if trend:
-        start[: len(plain)] = trend.fit(len(fitted), base, _REFIT_STEPS)
-    table = design.fit(start, log_odds(codes, start, base), choice.rate, choice.l1) * choice.slope
-    if "position" in encoder.names:  # The penalty must not leave a position miscalibrated.
-        at = encoder.names.index("position")
-        table[at] += fit_code_shifts(log_odds(codes, table, 0.0), codes[at], clicked, weights)
-    means = (tally(codes, weights) * table).sum(axis=1) / weights.sum()
+        # 3. Choose the strengths on the late rows, then weigh on all.
+        self._encoder, self._start = encoder, start
+        self._terms = np.append(selected, np.arange(len(plain), len(codes)))
+        design = Design.of(codes, self._terms, clicked, weights)
+        self._choice = _choose(design, codes, start, base, early, options)
+        model, scored = self._weigh(given, encoder, past, codes, design)
 
-    # 4. Set the level, and the positions' shares, on the newest rows.
-    recent = min(early, np.flatnonzero(clicked)[-_CALIBRATION_CLICKS:][0])
-    if clicked[recent:].sum() < _CALIBRATION_CLICKS:
-        recent = 0
-    logits = log_odds(codes, table, 0.0)
-    bias = fit_shift(logits[recent:], clicked[recent:], weights[recent:])
-    examination = np.ones(1)
-    if top_only:
-        # A sample may hold few of the lower rows, so their rates can need a longer stretch.
-        lower = np.flatnonzero((rows.positions != 1) & (all_clicked > 0))[-_CALIBRATION_CLICKS:]
-        newest = np.arange(lower.min(initial=fitted[recent]), len(rows))
-        parts = (_encode(encoder, rows, past, newest[block]) for block in blocks(len(newest)))
-        at_top = np.concatenate([log_odds(part, table, bias) for part in parts])
-        examination = fit_examination(
-            at_top, rows.positions[newest], all_clicked[newest], all_weights[newest]
+        # 4. Latent factors, if they help on the late rows.
+        self._blend: Blend | None = None
+        has_ids = set(FIELDS) <= set(rows.fields)
+        if not options.affinity_factors or not has_ids or is_excluded(NAME, options):
+            return model
+        pairs, rank = Pairs.of(rows, fitted), options.affinity_factors
+        self._blend = pairs.fit_blend(scored, early, rank)
+        if self._blend is None:
+            return model
+        return replace(model, affinity=pairs.fit_affinity(scored, self._blend, rank))
+
+    def _weigh(
+        self, given: _Labelled, encoder: Encoder, past: Array, codes: Array, design: Design
+    ) -> tuple[ClickModel, Rows]:
+        """A calibrated model with no affinity, and the fitted rows as it scores them."""
+        (clicked, weights, base), choice, start = given.labels(), self._choice, self._start.copy()
+        if self._trend:
+            plain = codes[: encoder.first_tree]
+            start[: len(plain)] = self._trend.fit(plain, clicked, weights, base, _REFIT_STEPS)
+        table = design.fit(start, log_odds(codes, start, base), choice.rate, choice.l1)
+        table *= choice.slope
+        if "position" in encoder.names:  # The penalty must not leave a position miscalibrated.
+            at = encoder.names.index("position")
+            table[at] += fit_code_shifts(log_odds(codes, table, 0.0), codes[at], clicked, weights)
+        means = (tally(codes, weights) * table).sum(axis=1) / weights.sum()
+
+        # The level, and the positions' shares, are set on the newest rows.
+        early = int(len(clicked) * (1 - self._options.validation_share))
+        recent = min(early, np.flatnonzero(clicked)[-_CALIBRATION_CLICKS:][0])
+        if clicked[recent:].sum() < _CALIBRATION_CLICKS:
+            recent = 0
+        logits = log_odds(codes, table, 0.0)
+        bias = fit_shift(logits[recent:], clicked[recent:], weights[recent:])
+        model = ClickModel(
+            encoder, table, bias, means, NO_AFFINITY, np.ones(1), choice.l1, choice.rate
         )
+        if self._top_only:
+            model = replace(model, examination=_examination(model, given, past, recent))
+        return model, Rows(codes, clicked, weights, logits + bias)
 
-    # 5. Tastes, from what is still unexplained.
-    affinity, ids = NO_AFFINITY, locate(FIELDS, rows.fields)
-    if options.affinity_factors and min(ids) >= 0 and not is_excluded(NAME, options):
-        slopes = Rows(codes, clicked, weights, logits + bias).slopes()
-        affinity = fit_affinity(
-            rows.hashes[ids][:, fitted], *slopes, early, options.affinity_factors
-        )
-    return ClickModel(encoder, table, bias, means, affinity, examination, choice.l1, choice.rate)
+
+def _examination(model: ClickModel, given: _Labelled, past: Array, recent: int) -> Array:
+    # A sample may hold few of the lower rows, so their rates can need a longer stretch.
+    rows = given.rows
+    lower = np.flatnonzero((rows.positions != 1) & (given.clicked > 0))[-_CALIBRATION_CLICKS:]
+    newest = np.arange(lower.min(initial=given.fitted[recent]), len(rows))
+    parts = (_encode(model.encoder, rows, past, newest[block]) for block in blocks(len(newest)))
+    at_top = np.concatenate([log_odds(part, model.weights, model.bias) for part in parts])
+    return fit_examination(
+        at_top, rows.positions[newest], given.clicked[newest], given.weights[newest]
+    )
 
 
 def _encode(encoder: Encoder, rows: FeatureRows, past: Array, chosen: Array) -> Array:

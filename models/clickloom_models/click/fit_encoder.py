@@ -8,10 +8,10 @@ from clickloom_models.click.bins import fit_bins, fit_categories, is_similarity
 from clickloom_models.click.conjunctions import fit_conjunctions
 from clickloom_models.click.encoder import Encoder, Measures, blocks
 from clickloom_models.click.forest import Forest
-from clickloom_models.click.group_history import replay
+from clickloom_models.click.group_history import GroupHistory, replay
 from clickloom_models.click.options import CONJUNCTIONS, MAX_BINS, ModelOptions
-from clickloom_models.click.segments import fit_segments
-from clickloom_models.click.sources import CLOCK, fit_sources, is_excluded, locate
+from clickloom_models.click.segments import Segments, fit_segments
+from clickloom_models.click.sources import CLOCK, Sources, fit_sources, is_excluded, locate
 from clickloom_models.errors import ClickloomError
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
@@ -61,16 +61,38 @@ def fit_encoder(
     return replace(encoder, conjunctions=conjunctions), past
 
 
+def refit_history(
+    encoder: Encoder, rows: FeatureRows, clicked: Array, weights: Array, options: ModelOptions
+) -> tuple[Encoder, Array]:
+    """The same encoder with its tables counted from these rows, and every row's past."""
+    measures = encoder.measures
+    history, past = _replay(measures.sources, measures.segments, rows, clicked, weights, options)
+    return replace(encoder, measures=replace(measures, history=history)), past
+
+
 def _fit_measures(
     rows: FeatureRows, clicked: Array, weights: Array, sample: FeatureRows, options: ModelOptions
 ) -> tuple[Measures, Array]:
     sources = fit_sources(sample, options)
     segments = fit_segments(sources.numbers(sample, 0), sources.names, options)
+    history, past = _replay(sources, segments, rows, clicked, weights, options)
+    user_clicks = int(locate(("user_clicks",), sources.names)[0])
+    return Measures(sources, segments, history, user_clicks), past
+
+
+def _replay(
+    sources: Sources,
+    segments: Segments,
+    rows: FeatureRows,
+    clicked: Array,
+    weights: Array,
+    options: ModelOptions,
+) -> tuple[GroupHistory, Array]:
     keys = np.empty((len(segments.tables), len(rows)), np.uint64)
     for block in blocks(len(rows)):
         part = rows.take(block)
         keys[:, block] = segments.keys(sources.numbers(part, 0), part)
-    history, past = replay(
+    return replay(
         segments.tables,
         keys,
         times_us=rows.times_us,
@@ -79,8 +101,6 @@ def _fit_measures(
         weights=weights,
         most_entries=options.segment_entries,
     )
-    user_clicks = int(locate(("user_clicks",), sources.names)[0])
-    return Measures(sources, segments, history, user_clicks), past
 
 
 def _bin_count(name: str, options: ModelOptions) -> int:

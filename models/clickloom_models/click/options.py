@@ -91,7 +91,7 @@ class ModelOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     ] = 200_000
     affinity_factors: Annotated[
         int, Meta(description="Latent factors for frequent users and ads; 0 for none", ge=0, le=16)
-    ] = 8
+    ] = 5
     selection: Annotated[
         bool, Meta(description="Leave out features whose bins differ no more than by chance")
     ] = True

@@ -50,7 +50,6 @@ class Trend:
     def __init__(
         self, encoder: Encoder, codes: Array, selected: Array, clicked: Array, weights: Array
     ) -> None:
-        self._codes, self._clicked, self._weights = codes, clicked, weights
         shares = tally(codes, weights) / weights.sum()
         columns, curves = [0], [np.ones(CODES)]  # The intercept.
         for column in selected:
@@ -70,24 +69,25 @@ class Trend:
         curvature += identity * 1e-5 * curvature.diagonal()  # Covers the rounding of float32.
         self._whiten = solve_triangular(cholesky(curvature), identity)
 
-    def fit(self, rows: int, base: float, steps: int = _STEPS) -> Array:
-        """float32 [column, code]: what each code adds to `base`, from the first rows."""
-        clicked, weights = self._clicked[:rows], self._weights[:rows]
+    def fit(
+        self, codes: Array, clicked: Array, weights: Array, base: float, steps: int = _STEPS
+    ) -> Array:
+        """float32 [column, code]: what each code adds to `base`, from the rows that have labels."""
 
         def loss(point: Array) -> tuple[float, Array]:
             amounts = self._whiten @ point
-            logits = log_odds(self._codes, self._table(amounts), base)[:rows]
+            logits = log_odds(codes, self._table(amounts, len(codes)), base)[: len(clicked)]
             errors = (weights * (expit(logits) - clicked)).astype(np.float32)
-            slopes = (tally(self._codes, errors)[self._columns] * self._curves).sum(axis=1)
+            slopes = (tally(codes, errors)[self._columns] * self._curves).sum(axis=1)
             total = weights @ (np.logaddexp(0, logits) - clicked * logits)
             return total + amounts @ amounts / 2, (slopes + amounts) @ self._whiten
 
         limit = {"maxiter": steps}
         self._point = minimize(loss, self._point, jac=True, method="L-BFGS-B", options=limit).x
-        return self._table(self._whiten @ self._point)
+        return self._table(self._whiten @ self._point, len(codes))
 
-    def _table(self, amounts: Array) -> Array:
-        table = np.zeros((len(self._codes), CODES), np.float32)
+    def _table(self, amounts: Array, columns: int) -> Array:
+        table = np.zeros((columns, CODES), np.float32)
         np.add.at(table, self._columns, self._curves * amounts.astype(np.float32)[:, None])
         return table
 

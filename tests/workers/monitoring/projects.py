@@ -10,7 +10,7 @@ import pytest
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.traffic import clicks_of
 from clickloom_workers.training.job import train
-from clickloom_workers.training.live import score_live
+from clickloom_workers.training.scoring import score_live
 from tests.conftest import new_project
 from tests.workers.training.conftest import IS_CLICK, QUICK, copied, days, feed
 

@@ -3,6 +3,7 @@ import subprocess
 import sys
 from dataclasses import replace
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,13 +14,16 @@ from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.registry import Registry
+from clickloom_models.click.fit import ClickFitter
+from clickloom_models.metrics import log_loss
 from clickloom_workers.pipeline import open_pipeline
 from clickloom_workers.simulator.traffic import START
-from clickloom_workers.training import gate, job
+from clickloom_workers.training import gate
 from clickloom_workers.training.health import read_health
 from clickloom_workers.training.job import train
-from clickloom_workers.training.live import score_live
+from clickloom_workers.training.live import live_model, served_model
 from clickloom_workers.training.sample import draw_sample, plan_sample
+from clickloom_workers.training.scoring import score_live
 from tests.conftest import clickloom
 from tests.workers.training.conftest import DAY_US, IS_CLICK, QUICK, START_US, copied, days, feed
 
@@ -36,8 +40,9 @@ def test_more_data_publishes_and_the_same_data_keeps(whole, tmp_path):
     assert first.auc > 0.65 and first.rows + first.held_out_rows == 24_000
     assert (second.outcome, second.version, second.exit_code) == ("kept", 2, 0)
     card = Registry(project.models).card(2)
-    assert (card.data.rows, card.metrics["auc"]) == (first.rows, first.auc)
-    assert len(window(project).since(card.data.last_us + 1)) == first.held_out_rows
+    assert (card.data.rows, card.metrics["auc"]) == (24_000, first.auc)
+    assert not len(window(project).since(card.data.last_us + 1))
+    assert len(window(project).since(live_model(project).unseen_us)) == first.held_out_rows
     assert [run.result for run in read_health(project).runs[-2:]] == [first, second]
 
 
@@ -74,11 +79,40 @@ SPOILED = {
 
 @pytest.mark.parametrize("fault", SPOILED)
 def test_spoiled_candidate_is_not_published(whole, tmp_path, monkeypatch, fault):
-    project, fit = copied(whole, tmp_path / "p"), job.fit_click_model
-    monkeypatch.setattr(job, "fit_click_model", lambda *a, **k: SPOILED[fault](fit(*a, **k)))
+    project, fit = copied(whole, tmp_path / "p"), ClickFitter.fit
+    monkeypatch.setattr(ClickFitter, "fit", lambda *given: SPOILED[fault](fit(*given)))
     result = train(project)
     assert fault in result.reason and not result.published
     assert Registry(project.models).versions() == [1]
+
+
+@pytest.mark.parametrize("fault", ["not probabilities", "clicks in all"])
+def test_spoiled_refit_gives_way_to_the_candidate(whole, tmp_path, monkeypatch, fault):
+    project, refit = copied(whole, tmp_path / "p"), ClickFitter.refit
+    monkeypatch.setattr(ClickFitter, "refit", lambda *given: SPOILED[fault](refit(*given)))
+    result, served = train(project), served_model(project)
+    held = window(project).since(served.unseen_us)
+    assert result.published and len(held) == result.held_out_rows
+    assert log_loss(held.clicked, served.model.predict(held.rows)) == pytest.approx(result.log_loss)
+
+
+def test_candidate_stands_in_until_the_served_model_has_rows_of_its_own(early, whole):
+    assert live_model(early).unseen_us < served_model(early).unseen_us
+    assert live_model(whole).unseen_us == served_model(whole).unseen_us
+
+
+def test_better_settings_are_published_with_no_new_rows(whole, tmp_path):
+    project = copied(whole, tmp_path / "p", {"model.exclude": ["*_coec"]})
+    assert train(project).version == 2
+    assert train(copied(project, tmp_path / "q")).version == 3
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_bytes(b"damaged")])
+def test_without_its_candidate_the_served_model_waits_for_new_rows(early, tmp_path, harm):
+    project = copied(early, tmp_path / "p")
+    harm(project.state / "training" / "candidate.npz")
+    result = train(project)
+    assert (result.outcome, result.version) == ("kept", 1) and "Too few clicks" in result.reason
 
 
 def test_sound_candidate_that_is_worse_than_the_live_model_is_not_published(whole, tmp_path):

@@ -66,7 +66,7 @@ def test_killed_trainer_leaves_the_live_model_whole(whole, tmp_path, start):
                 registry.card(version) and np.isfinite(registry.load(version).predict(rows)).all()
             )
     result = train(project)
-    assert (result.version, result.log_loss) == (2, undisturbed.log_loss)
+    assert (result.version, registry.card(2).metrics["log_loss"]) == (2, undisturbed.log_loss)
     assert not any(scratch.iterdir())
 
 

@@ -3,12 +3,13 @@
 import numpy as np
 
 from clickloom_models import metrics
+from clickloom_models.click.fit import ClickFitter
+from clickloom_models.click.model import ClickModel
 from clickloom_models.jit import Array
 from clickloom_workers.training.sample import Sample
 
 LEAST_CLICKS = 30
-# The published model is the very one that was judged, so it has not learned from these rows.
-# The upper limit keeps it fresh on a busy stream.
+# The upper limit keeps the candidate fresh on a busy stream.
 _HELD_SHARE, _MOST_CLICKS = 0.15, 3000
 # A log that was cut at a moment lacks the clicks of its last seconds, which must not be all of it.
 _LEAST_US = 600_000_000
@@ -21,6 +22,18 @@ def held_out_from(sample: Sample) -> int:
     clicks = max(int(len(times_us) * _HELD_SHARE), LEAST_CLICKS)
     recent_us = min(times_us[-min(clicks, _MOST_CLICKS)], times_us[-1] - _LEAST_US)
     return int(max(times_us[-clicks], recent_us))
+
+
+def fit_candidate(fitter: ClickFitter, sample: Sample, held: Sample) -> ClickModel:
+    """To the rows before the held-out ones."""
+    earlier = sample.take(slice(len(sample) - len(held)))
+    return fitter.fit(earlier.rows, earlier.clicked, earlier.weights)
+
+
+def refit(fitter: ClickFitter, sample: Sample, held: Sample, tolerance: float) -> ClickModel | None:
+    """The candidate, having learned from the held-out rows too. None if that left it faulty."""
+    model = fitter.refit(sample.rows, sample.clicked, sample.weights)
+    return None if fault(held, model.predict(held.rows), tolerance) else model
 
 
 def fault(held: Sample, predicted: Array, tolerance: float) -> str | None:

@@ -1,4 +1,4 @@
-"""One training run: sample the window, fit, judge, publish."""
+"""One training run: sample the window, fit, judge, refit, publish."""
 
 import time
 from datetime import UTC, datetime
@@ -12,16 +12,17 @@ from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import DataRange, Registry
-from clickloom_models.click.fit import fit_click_model
+from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.stages.stretches import MINUTE_US
 from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import Run, record, trainer_lock
-from clickloom_workers.training.live import Live, live_model, measures, score_sample
+from clickloom_workers.training.live import Live, keep_candidate, served_model, to_judge
 from clickloom_workers.training.result import TrainResult
 from clickloom_workers.training.sample import Progress, Sample, plan_sample
+from clickloom_workers.training.scoring import measures, score_sample
 
 
 def train(project: Project, on_progress: Progress = lambda done, total: None) -> TrainResult:
@@ -45,7 +46,7 @@ def train(project: Project, on_progress: Progress = lambda done, total: None) ->
 
 
 def _train(project: Project, on_progress: Progress) -> TrainResult:
-    settings, labels, live = project.settings.train, read_labels(project), live_model(project)
+    settings, labels, live = project.settings.train, read_labels(project), served_model(project)
     result = TrainResult(outcome="unfit", version=live.version if live else None, reason="")
     with open_history(project) as history:
         if labels.outage and not _is_cut_short(labels.outage, history.log):
@@ -53,6 +54,7 @@ def _train(project: Project, on_progress: Progress) -> TrainResult:
         sample = draw_window(history, plan_sample(history, labels, settings.window.us), on_progress)
     if live:
         score_sample(project, live, sample)
+        live = to_judge(project, live)
     if (clicks := int(sample.clicked.sum())) < settings.min_clicks:
         reason = (
             f"Too little data: train.window holds {len(sample):,} impressions whose join.window "
@@ -64,24 +66,21 @@ def _train(project: Project, on_progress: Progress) -> TrainResult:
     if live and held.clicked.sum() < gate.LEAST_CLICKS:
         reason = f"Too few clicks have come since model {live.version} was fitted to judge another."
         return replace(result, outcome="kept", reason=reason)
-    sample = sample.take(slice(len(sample) - len(held)))  # under one name, so the whole is freed
     return _fit_and_judge(project, sample, held, live, result)
 
 
 def _fit_and_judge(
-    project: Project, fitted: Sample, held: Sample, live: Live | None, result: TrainResult
+    project: Project, sample: Sample, held: Sample, live: Live | None, result: TrainResult
 ) -> TrainResult:
     settings = project.settings
-    top_only = settings.train.positions == "top"
+    fitter = ClickFitter(settings.model, top_only=settings.train.positions == "top")
     try:
-        model = fit_click_model(
-            fitted.rows, fitted.clicked, settings.model, top_only=top_only, weights=fitted.weights
-        )
+        model = gate.fit_candidate(fitter, sample, held)
     except ClickloomError as error:
         return replace(result, reason=str(error))
     predicted = model.predict(held.rows)
     found = measures(held, predicted)
-    result = replace(result, rows=len(fitted), held_out_rows=len(held), **found)
+    result = replace(result, rows=len(sample) - len(held), held_out_rows=len(held), **found)
     fault = gate.fault(held, predicted, settings.train.calibration_tolerance)
     if live:
         served = live.model.predict(held.rows)
@@ -93,7 +92,11 @@ def _fit_and_judge(
             return replace(result, outcome="kept", reason=reason)
     if fault:
         return replace(result, reason=fault)
-    version = _publish(project, model, fitted, found)
+    refitted = gate.refit(fitter, sample, held, settings.train.calibration_tolerance)
+    seen = len(sample) if refitted else result.rows
+    version = _publish(project, refitted or model, sample, seen, found)
+    candidate_us, served_us = sample.rows.times_us[[result.rows - 1, seen - 1]].tolist()
+    keep_candidate(project, Live(version, model, candidate_us + 1), served_us + 1)
     reason = f"Model {version} passed the gate, and is live."
     if (serving := Registry(project.models).live_version()) != version:
         reason = f"Model {version} passed the gate, but model {serving} is pinned and stays live."
@@ -101,14 +104,14 @@ def _fit_and_judge(
 
 
 def _publish(
-    project: Project, model: ClickModel, fitted: Sample, found: dict[str, float | None]
+    project: Project, model: ClickModel, sample: Sample, rows: int, found: dict[str, float | None]
 ) -> int:
-    settings, registry, times_us = project.settings, Registry(project.models), fitted.rows.times_us
+    settings, registry, times_us = project.settings, Registry(project.models), sample.rows.times_us
     data = DataRange(
         first_us=int(times_us[0]),
-        last_us=int(times_us[-1]),
-        rows=len(fitted),
-        clicks=int(fitted.clicked.sum()),
+        last_us=int(times_us[rows - 1]),
+        rows=rows,
+        clicks=int(sample.clicked[:rows].sum()),
     )
     used = msgspec.to_builtins({"model": settings.model, "train": settings.train}, enc_hook=str)
     used["chosen"] = {"l1": model.l1, "learning_rate": model.learning_rate}

@@ -1,37 +1,39 @@
-"""Scoring the live model on labels as they close."""
+"""The live version's two models: the one that serves, and the candidate that the gate judged.
+
+The one that serves was refitted to the gate's rows, so at first no rows are fair to it. Until
+enough have come, its candidate stands in for it. That copy is disposable.
+"""
 
 import logging
-from math import isfinite
-from typing import NamedTuple
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
 
-import numpy as np
-
-from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.live_model import LiveModel
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import Registry
-from clickloom_models import metrics
+from clickloom_models.click.archive import read_archive, write_archive
 from clickloom_models.click.model import ClickModel
-from clickloom_models.click.sources import CLOCK
 from clickloom_models.errors import ClickloomError
-from clickloom_models.jit import Array
-from clickloom_workers.training.checkpoint import draw_newest
-from clickloom_workers.training.health import LiveQuality, read_health, record, trainer_lock
-from clickloom_workers.training.sample import Sample, plan_sample
 
-_LEAST_CLICKS = 400  # so that chance moves calibration by about 5%
-_DRIFT_ROWS, _DRIFT_FEATURES = 5000, 10
 _log = logging.getLogger(__name__)
 
 
-class Live(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Live:
     version: int
     model: ClickModel
     unseen_us: int  # it was fitted to nothing from here on
 
 
-def live_model(project: Project) -> Live | None:
+@dataclass(frozen=True, slots=True)
+class _StandIn:
+    candidate: Live
+    served_unseen_us: int  # After a restore, a version's number alone may name another model.
+
+
+def served_model(project: Project) -> Live | None:
     """The one that readers serve, which is an earlier version if the newest is damaged."""
     if (current := LiveModel(project.models).current()) is None:
         return None
@@ -42,54 +44,34 @@ def live_model(project: Project) -> Live | None:
         return None
 
 
-def measures(sample: Sample, predicted: Array) -> dict[str, float | None]:
-    quality = metrics.quality(sample.clicked, predicted, sample.weights)
-    names = ("auc", "log_loss", "normalized_entropy", "calibration")
-    return {name: value if isfinite(value := getattr(quality, name)) else None for name in names}
+def live_model(project: Project) -> Live | None:
+    """The live version, to be judged on the newest rows."""
+    served = served_model(project)
+    return served and to_judge(project, served)
 
 
-def score_live(project: Project) -> LiveQuality | None:
-    """Score and record the labels closed since the last score, or wait for more of them."""
-    with trainer_lock(project):
-        labels, live = read_labels(project), live_model(project)
-        if live is None or (unscored_us := labels.closed_us - _scored_until(project, live)) <= 0:
-            return None
-        with open_history(project) as history:
-            sample = draw_newest(history, plan_sample(history, labels, unscored_us))
-        return score_sample(project, live, sample)
+def to_judge(project: Project, served: Live) -> Live:
+    """Its candidate, until the labels since the refit span as long as the gate's rows did."""
+    with suppress(ClickloomError):
+        kept = read_archive(_path(project), _StandIn)
+        is_its = (kept.candidate.version, kept.served_unseen_us) == (
+            served.version,
+            served.unseen_us,
+        )
+        since_us = read_labels(project).closed_us - served.unseen_us
+        if is_its and since_us < served.unseen_us - kept.candidate.unseen_us:
+            return kept.candidate
+    return served
 
 
-def score_sample(project: Project, live: Live, sample: Sample) -> LiveQuality | None:
+def keep_candidate(project: Project, candidate: Live, served_unseen_us: int) -> None:
     """The caller holds the trainer's lock."""
-    sample = sample.since(_scored_until(project, live))
-    if sample.clicked.sum() < _LEAST_CLICKS:
-        return None
-    quality = LiveQuality(
-        version=live.version,
-        start_us=int(sample.rows.times_us[0]),
-        stop_us=int(sample.rows.times_us[-1]) + 1,
-        impressions=round(sample.weights.sum()),
-        clicks=round(sample.weights[sample.clicked].sum()),
-        drift=_drift(live.model, sample),
-        **measures(sample, live.model.predict(sample.rows)),
-    )
-    record(project, quality)
-    return quality
+    path = _path(project)
+    path.parent.mkdir(exist_ok=True)
+    with project.scratch() as scratch:
+        write_archive(scratch / path.name, _StandIn(candidate, served_unseen_us))
+        (scratch / path.name).replace(path)
 
 
-def _scored_until(project: Project, live: Live) -> int:
-    return max([live.unseen_us, *(each.stop_us for each in read_health(project).quality[-1:])])
-
-
-def _drift(model: ClickModel, sample: Sample) -> dict[str, float]:
-    """A contribution is measured from the average fitted row, so its mean is what has moved."""
-    top_only = len(model.examination) > 1
-    alike = np.flatnonzero((sample.rows.positions == 1) | (not top_only))
-    if not len(alike):
-        return {}
-    sample = sample.take(alike[:: len(alike) // _DRIFT_ROWS + 1])
-    explanation = model.explain(sample.rows)
-    moved = np.average(explanation.contributions, axis=1, weights=sample.weights)
-    moved[np.isin(explanation.names, CLOCK)] = 0  # any short stretch is unusual in these
-    most = np.argsort(-np.abs(moved))[:_DRIFT_FEATURES]
-    return {explanation.names[at]: round(float(moved[at]), 4) for at in most}
+def _path(project: Project) -> Path:
+    return project.state / "training" / "candidate.npz"

@@ -14,7 +14,7 @@ class TrainResult(msgspec.Struct, frozen=True, kw_only=True):
     published: bool = False
     version: int | None  # the one published, or else the live one
     reason: str
-    rows: int = 0  # fitted
+    rows: int = 0  # that the candidate was fitted to
     held_out_rows: int = 0
     auc: float | None = None
     log_loss: float | None = None

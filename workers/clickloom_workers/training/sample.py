@@ -25,7 +25,7 @@ Progress = Callable[[int, int], None]
 _STRATA = 4
 # Of the room, by `train.positions` and stratum. Weights fitted to the top never see a lower row.
 _SHARES = {"top": (1, 1, 5, 5), "all": (1, 1, 1, 1)}
-_COPIES = 3  # of a row at the peak: the sample, the part being fitted, and the fit's own arrays
+_COPIES = 3  # of a row at the peak: the sample, the candidate's part, and the fit's own arrays
 _COUNT_ROWS = 1 << 20
 
 

@@ -15,8 +15,8 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.units import Duration
 from clickloom_workers.training.health import LiveQuality
 from clickloom_workers.training.job import train
-from clickloom_workers.training.live import score_live
 from clickloom_workers.training.result import TrainResult
+from clickloom_workers.training.scoring import score_live
 
 Schedule = Callable[[float], float]  # from a Unix time to that of the next run after it
 _Result = TypeVar("_Result")
