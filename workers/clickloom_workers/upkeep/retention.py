@@ -24,6 +24,7 @@ from clickloom_featurestore.log.tables import CLICKS, DEAD_LETTERS, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.matrix_snapshots import list_snapshots
 from clickloom_featurestore.project import Project
+from clickloom_workers.allocators import return_freed_memory
 from clickloom_workers.stages.ledger import expired
 from clickloom_workers.upkeep.base import faded, fold_base
 from clickloom_workers.upkeep.horizon import STEPS, Admitted, admit, resumed
@@ -69,6 +70,7 @@ class Retention:
                 return
             base, self._job = self._job.result(), None
             self._install(base)
+            return_freed_memory()
 
     def _start(self) -> bool:
         manifest = self._writer.manifest
