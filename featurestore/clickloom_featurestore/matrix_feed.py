@@ -12,10 +12,11 @@ import msgspec
 import numpy as np
 
 from clickloom_featurestore.matrix import MatrixWriter
-from clickloom_models.embedding.state import PER_WORD, TRAINED_UNTIL_US, USED, State
+from clickloom_models.embedding.state import PER_WORD, TRAINED_UNTIL_US, USED
+from clickloom_models.embedding.vocabulary import occupy_rows, vacate_rows
 from clickloom_models.errors import ClickloomError
 from clickloom_models.hashing import combine_each
-from clickloom_models.jit import Array, kernel, store_ordered
+from clickloom_models.jit import Array
 
 _MESSAGE_BYTES = 900_000
 
@@ -28,27 +29,6 @@ class _Message(msgspec.Struct):
     shared: memoryview
     rows: memoryview
     arrays: dict[str, memoryview]
-
-
-@kernel
-def _vacate(state: State, rows: Array) -> None:
-    """Take the rows from their words, so that readers pass them over while they are rewritten."""
-    for row in rows:
-        chain, at = state.buckets, state.words[row] & (len(state.buckets) - 1)
-        while chain[at] != 0 and chain[at] != row + 1:
-            chain, at = state.links, chain[at] - 1
-        if chain[at] != 0:
-            chain[at] = state.links[row]
-        store_ordered(state.words, row, 0)
-
-
-@kernel
-def _occupy(state: State, rows: Array, words: Array) -> None:
-    for at in range(len(rows)):
-        row, bucket = rows[at], words[at] & (len(state.buckets) - 1)
-        store_ordered(state.words, row, words[at])
-        state.links[row] = state.buckets[bucket]
-        state.buckets[bucket] = row + 1
 
 
 class MatrixFeed:
@@ -85,7 +65,7 @@ class MatrixFeed:
         self._digests[self._used : self._writer.reserved] = 0
         # Words beyond the stream's are those of a leader that was deposed before it sent them.
         used = max(self._used, len(self._writer.model) if message.cursor is None else 0)
-        _vacate(state, used + np.flatnonzero(state.words[used : self._writer.reserved]))
+        vacate_rows(state, used + np.flatnonzero(state.words[used : self._writer.reserved]))
         message.header[USED], message.header[TRAINED_UNTIL_US] = used, until_us
         state.shared[:] = np.frombuffer(message.shared, np.float32)
         state.header[:] = message.header
@@ -126,10 +106,10 @@ class MatrixFeed:
         self._digests[rows] = self._digest(arrays)
         words = arrays.pop("words")
         moved = state.words[rows] != words
-        _vacate(state, rows[moved])
+        vacate_rows(state, rows[moved])
         for name, values in arrays.items():
             getattr(state, name)[rows] = values
-        _occupy(state, rows[moved], words[moved])
+        occupy_rows(state, rows[moved], words[moved])
 
     def _digest(self, arrays: Mapping[str, Array]) -> Array:
         """Never 0. The arrays that are left out change only when these do."""

@@ -1,6 +1,5 @@
 """The file format of the live matrix and its snapshots: a page of JSON, then arrays to map."""
 
-import json
 import math
 import mmap
 import os
@@ -8,14 +7,26 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import msgspec
 import numpy as np
 
+from clickloom_featurestore.durable import decode_record
 from clickloom_models.embedding.state import Layout
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 
 FORMAT = 1
 _PAGE = 4096
+_REMEDY = (
+    "It is not a readable embedding matrix. Delete it: training resumes from the snapshot "
+    "before it, or from the log."
+)
+
+
+class _Head(msgspec.Struct):
+    format: int
+    shape: dict[str, Any]
+    layout: Layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,9 +47,7 @@ def _place(layout: Layout) -> tuple[dict[str, int], int]:
 def create(file: BinaryIO, shape: dict[str, Any], layout: Layout) -> dict[str, int]:
     """Make `file` hold arrays of zeros, which take no room on disk. Returns their offsets."""
     offsets, size = _place(layout)
-    file.write(
-        json.dumps({"format": FORMAT, "shape": shape, "layout": layout}).encode().ljust(_PAGE)
-    )
+    file.write(msgspec.json.encode(_Head(FORMAT, shape, layout)).ljust(_PAGE))
     file.truncate(size)
     file.flush()
     return offsets
@@ -54,23 +63,18 @@ def write(path: Path, shape: dict[str, Any], arrays: dict[str, Array]) -> None:
 
 def map_file(file: BinaryIO) -> MatrixFile:
     """Map an open file, for writing if it was opened so. The arrays outlive `file`."""
+    head = decode_record(os.pread(file.fileno(), _PAGE, 0), _Head, FORMAT, file.name, _REMEDY)
     try:
-        head = json.loads(os.pread(file.fileno(), _PAGE, 0))
-        if head["format"] != FORMAT:
-            raise ValueError(f"it has format {head['format']}, and this version reads {FORMAT}")
-        offsets, size = _place(head["layout"])
+        offsets, size = _place(head.layout)
         access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
         memory = mmap.mmap(file.fileno(), size, access=access)
         arrays = {
             name: np.frombuffer(memory, dtype, math.prod(shape), offsets[name]).reshape(shape)
-            for name, (dtype, shape) in head["layout"].items()
+            for name, (dtype, shape) in head.layout.items()
         }
-        return MatrixFile(head["shape"], arrays, offsets)
-    except (ValueError, KeyError, TypeError) as error:
-        raise ClickloomError(
-            f"{file.name} is not a readable embedding matrix: {error}. "
-            "Delete it: training resumes from the snapshot before it, or from the log."
-        ) from error
+        return MatrixFile(head.shape, arrays, offsets)
+    except (ValueError, TypeError) as error:
+        raise ClickloomError(f"{file.name} is damaged ({error}). {_REMEDY}") from error
 
 
 def check_shape(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:

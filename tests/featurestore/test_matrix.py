@@ -204,3 +204,12 @@ def test_other_settings_or_a_cut_snapshot_are_refused_with_the_remedy(tmp_path):
     path.write_bytes(path.read_bytes()[:5000])
     with pytest.raises(ClickloomError, match="Delete it"):
         MatrixWriter(tmp_path, OPTIONS)
+
+
+def test_a_snapshot_of_a_newer_format_asks_for_an_upgrade_and_not_for_its_deletion(tmp_path):
+    with closing(MatrixWriter(tmp_path, OPTIONS)) as writer:
+        train(writer)
+        path = writer.snapshot()
+    path.write_bytes(path.read_bytes().replace(b'"format":1', b'"format":2', 1))
+    with pytest.raises(ClickloomError, match=r"has format 2.*Upgrade clickloom"):
+        MatrixWriter(tmp_path, OPTIONS)

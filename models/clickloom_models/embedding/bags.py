@@ -1,12 +1,12 @@
-"""An impression's texts as rows of the matrix, and the sums over them that all methods share."""
+"""An impression's texts as rows of the matrix."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from clickloom_models.embedding.lanes import LANES, add_product, load, spread, store, total
-from clickloom_models.embedding.state import VECTOR
-from clickloom_models.embedding.vocabulary import find_row
+from clickloom_models.embedding.lanes import LANES, equal_lanes, prefetch_row
+from clickloom_models.embedding.state import USED
+from clickloom_models.embedding.vocabulary import find_row, prefetch_ahead
 from clickloom_models.jit import Array, kernel, prefetch, step
 from clickloom_models.text.tokens import FIRST_TOKEN, HASH, Words
 
@@ -18,7 +18,7 @@ class Bags(NamedTuple):
     """The known words of each distinct text of a batch."""
 
     spans: Array  # int32 [row, part, 2]: the start and stop in `rows` and `words`
-    rows: Array  # int32
+    rows: Array  # uint32, with a block to spare at the end
     words: Array  # int64: who owned the row, since it may change hands
 
 
@@ -30,7 +30,7 @@ def find_bags(
     parts = (query, title, description)
     most = len(query.tokens) + len(title.tokens) + len(description.tokens)
     spans = np.empty((len(query.text_of), 3, 2), np.int32)
-    rows, words, count = np.empty(most, np.int32), np.empty(most, np.int64), 0
+    rows, words, count = np.empty(most + LANES, np.uint32), np.empty(most, np.int64), 0
     for part in range(3):
         text_of, bounds, tokens, _ = parts[part]
         known = np.empty((len(bounds), 2), np.int32)
@@ -41,36 +41,53 @@ def find_bags(
             if known[text, 0] == _UNRESOLVED:
                 known[text, 0] = count
                 for token in range(bounds[text, FIRST_TOKEN], bounds[text + 1, FIRST_TOKEN]):
-                    words[count] = tokens[token, HASH]
-                    rows[count] = find_row(buckets, links, owners, words[count])
-                    count += rows[count] >= 0
+                    prefetch_ahead(buckets, links, owners, tokens, token)
+                    row = find_row(buckets, links, owners, tokens[token, HASH])
+                    rows[count], words[count] = row, tokens[token, HASH]
+                    count += row >= 0
                 known[text, 1] = count
             spans[impression, part, 0], spans[impression, part, 1] = known[text, 0], known[text, 1]
-    return spans, rows, words
+    return spans, rows, words[:count]
+
+
+@step
+def span(bags: Bags, impression: int, part: int) -> slice:
+    return slice(bags.spans[impression, part, 0], bags.spans[impression, part, 1])
+
+
+@step
+def size_of(bags: Bags, impression: int, part: int) -> int:
+    return int(bags.spans[impression, part, 1] - bags.spans[impression, part, 0])
 
 
 @step
 def still_owned(bags: Bags, owners: Array, impression: int) -> bool:
     """False if one of the impression's rows has changed hands since it was looked up."""
-    owned = True
     for part in range(3):
         for at in range(bags.spans[impression, part, 0], bags.spans[impression, part, 1]):
-            owned &= owners[bags.rows[at]] == bags.words[at]
-    return owned
+            if owners[bags.rows[at]] != bags.words[at]:
+                return False
+    return True
 
 
 @step
-def prefetch_row(vectors: Array, row: int) -> None:
-    for block in range(0, vectors.shape[1], LANES):
-        prefetch(vectors, row * vectors.shape[1] + block)
+def may_train(bags: Bags, header: Array, owners: Array, impression: int) -> bool:
+    """While anything trains, rows change hands only when all are in use."""
+    return header[USED] < len(owners) or still_owned(bags, owners, impression)
 
 
 @step
-def prefetch_rows(bags: Bags, vectors: Array, impression: int) -> None:
-    if impression < len(bags.spans):
-        for part in range(3):
-            for at in range(bags.spans[impression, part, 0], bags.spans[impression, part, 1]):
-                prefetch_row(vectors, bags.rows[at])
+def prefetch_lists(bags: Bags, impression: int) -> None:
+    """Start loading the lists of rows, so that prefetching the rows does not wait for them."""
+    for part in range(3):
+        prefetch(bags.rows, bags.spans[impression, part, 0])
+        prefetch(bags.rows, bags.spans[impression, part, 1])
+
+
+@step
+def prefetch_rows(vectors: Array, rows: Array) -> None:
+    for row in rows:
+        prefetch_row(vectors, row)
 
 
 @step
@@ -78,47 +95,16 @@ def gather_rows(bags: Bags, impression: int, out: Array) -> int:
     """List the rows of the query's words, then the ad's. Returns how many."""
     count = 0
     for part in range(3):
-        for at in range(bags.spans[impression, part, 0], bags.spans[impression, part, 1]):
-            out[count] = bags.rows[at]
+        for row in bags.rows[span(bags, impression, part)]:
+            out[count] = row
             count += 1
     return count
 
 
 @step
-def pool(vectors: Array, rows: Array, share: float, out: Array, into: int) -> None:
-    """`out[into]` becomes `share` times the sum of whole rows, scalars included."""
-    width = vectors.shape[1]
-    for block in range(0, width, LANES):
-        pooled = spread(0)
-        for at in range(len(rows)):
-            pooled = add_product(pooled, spread(share), load(vectors, rows[at] * width + block))
-        store(out, into * width + block, pooled)
-
-
-@step
-def dot(left: Array, left_row: int, right: Array, right_row: int) -> float:
-    width = left.shape[1]
-    sums = spread(0)
-    for block in range(VECTOR, width, LANES):
-        first, second = load(left, left_row * width + block), load(right, right_row * width + block)
-        sums = add_product(sums, first, second)
-    return total(sums)
-
-
-@step
-def clear(out: Array, into: int) -> None:
-    for block in range(0, out.shape[1], LANES):
-        store(out, into * out.shape[1] + block, spread(0))
-
-
-@step
-def add_scaled(out: Array, into: int, scale: float, source: Array, row: int) -> None:
-    width = out.shape[1]
-    for block in range(VECTOR, width, LANES):
-        at, addend = into * width + block, load(source, row * width + block)
-        store(out, at, add_product(load(out, at), spread(scale), addend))
-
-
-@step
-def sigmoid(logit: float) -> float:
-    return 1 / (1 + np.exp(np.float32(-min(max(logit, -30), 30))))
+def holds(bags: Bags, impression: int, part: int, row: int) -> bool:
+    at, stop, found = bags.spans[impression, part, 0], bags.spans[impression, part, 1], 0
+    while at + LANES < stop:
+        found |= equal_lanes(bags.rows, at, row)
+        at += LANES
+    return bool(found | equal_lanes(bags.rows, at, row) & ((1 << (stop - at)) - 1))

@@ -5,41 +5,35 @@ divides each sum by the root of its number of words, so that one telling word is
 text, and adds what the words are worth on their own and what it is worth to repeat the query's.
 """
 
-import math
+import numpy as np
 
-from clickloom_models.embedding.bags import QUERY, TITLE, Bags, dot
+from clickloom_models.embedding.bags import QUERY, TITLE, Bags, holds, span
+from clickloom_models.embedding.lanes import single
 from clickloom_models.embedding.state import AD_BIAS, ANY_MATCH, MATCH
 from clickloom_models.jit import Array, step
 
+_ONE, _MOST_LOGIT = single(1), single(30)
+
 
 @step
-def span(bags: Bags, impression: int, part: int) -> slice:
-    return slice(bags.spans[impression, part, 0], bags.spans[impression, part, 1])
+def sigmoid(logit: float) -> float:
+    return _ONE / (_ONE + np.exp(-min(max(single(logit), -_MOST_LOGIT), _MOST_LOGIT)))
 
 
 @step
 def share_of(rows: Array, calibrated: bool) -> float:
     """Each word's weight in its text's vector."""
-    count = max(len(rows), 1)
-    return 1 / (math.sqrt(count) if calibrated else count)
+    count = single(max(len(rows), 1))
+    return _ONE / (np.sqrt(count) if calibrated else count)
 
 
 @step
-def holds(rows: Array, row: int) -> bool:
-    at = 0
-    while at < len(rows) and rows[at] != row:
-        at += 1
-    return at < len(rows)
-
-
-@step
-def part_logit(
-    vectors: Array, shared: Array, pooled: Array, part: int, query_rows: Array, rows: Array
+def words_worth(
+    vectors: Array, shared: Array, pooled: Array, bags: Bags, impression: int, part: int
 ) -> float:
-    """The terms that depend on one part of the ad. Only calibrated JMV trains the scalars."""
-    logit = dot(pooled, QUERY, pooled, part) + pooled[part, AD_BIAS]
-    pair = 2 * (part - TITLE)
-    for row in query_rows:
-        if holds(rows, row):
-            logit += vectors[row, MATCH + pair] + shared[ANY_MATCH + pair]
+    """A part's logit, less its dot product with the query. Only calibrated JMV trains this."""
+    logit, pair = pooled[part, AD_BIAS], 2 * (part - TITLE)
+    for row in bags.rows[span(bags, impression, QUERY)]:
+        is_repeated = single(holds(bags, impression, part, row))
+        logit += is_repeated * (vectors[row, MATCH + pair] + shared[ANY_MATCH + pair])
     return logit

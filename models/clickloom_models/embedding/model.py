@@ -34,7 +34,7 @@ from clickloom_models.embedding.word_vectors import WordVectors
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
-from clickloom_models.text.tokens import HASH, AdTexts, TextColumn
+from clickloom_models.text.tokens import HASH, AdTexts, TextColumn, Words
 
 START_LENGTH = 0.5  # of a new word's vector
 MEAN_RATE_FACTOR = 6.0  # the printed JMV divides each gradient by two lengths, so needs long steps
@@ -98,17 +98,18 @@ class Embedding(WordVectors):
             starts = batch.vectors[texts]
             if not frozen:
                 starts *= START_LENGTH / np.linalg.norm(starts, axis=1, keepdims=True).clip(1e-6)
-            self._admit(column, tokens, starts)
+            self.admit(column.words, tokens, starts)
             if len(self) == self.options.capacity:
                 break
         if not len(self):
             raise ClickloomError(f"{path} has only stop words and phrases. Give single words.")
         self.state.header[READY] = frozen
 
-    def _admit(self, column: TextColumn, tokens: Array, starts: Array) -> None:
+    def admit(self, column: Words, tokens: Array, starts: Array) -> None:
+        """Give rows to the words of these tokens, which start as `starts`."""
         if self._reserve:
             self._reserve(min(len(self) + len(tokens), self.options.capacity))
-        admit_words(self.state, column.words, tokens, starts, self.options.min_count)
+        admit_words(self.state, column, tokens, starts, self.options.min_count)
 
     def train(
         self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array | None = None
@@ -122,7 +123,7 @@ class Embedding(WordVectors):
     def train_sentences(self, sentences: TextColumn) -> None:
         """One pass of CBOW or skip-gram over plain text."""
         self.observe(sentences)
-        nothing = TextColumn.of_distinct(Strings.of([""]), np.zeros(len(sentences), np.int32))
+        nothing = TextColumn.missing(len(sentences))
         self._learn_sentences(self._bags(sentences.words, nothing.words, nothing.words), False)
         _mark_trained(self.state.header, 0)
 
@@ -140,7 +141,9 @@ class Embedding(WordVectors):
                 _, firsts = np.unique(column.words.tokens[tokens, HASH], return_index=True)
                 tokens = tokens[np.sort(firsts)][: options.capacity]
                 hashes = column.words.tokens[tokens, HASH]
-                self._admit(column, tokens, random_starts(hashes, options.dimension, START_LENGTH))
+                self.admit(
+                    column.words, tokens, random_starts(hashes, options.dimension, START_LENGTH)
+                )
 
     def learn(
         self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array | None = None

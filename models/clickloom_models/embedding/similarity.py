@@ -9,17 +9,18 @@ from clickloom_models.embedding.bags import (
     QUERY,
     TITLE,
     Bags,
-    dot,
     find_bags,
-    pool,
+    prefetch_lists,
     prefetch_rows,
-    sigmoid,
+    size_of,
+    span,
     still_owned,
 )
 from clickloom_models.embedding.labels import offset_at
-from clickloom_models.embedding.logits import part_logit, share_of, span
-from clickloom_models.embedding.state import CALIBRATED, QUERY_BIAS, READY, State
-from clickloom_models.jit import Array, kernel, load_ordered, step
+from clickloom_models.embedding.lanes import dot, pool, single
+from clickloom_models.embedding.logits import share_of, sigmoid, words_worth
+from clickloom_models.embedding.state import CALIBRATED, QUERY_BIAS, READY, SQUARES, State
+from clickloom_models.jit import Array, kernel, load_ordered, prefetch, step
 from clickloom_models.text.tokens import Words
 
 SIMILARITY_FEATURES = (
@@ -30,7 +31,10 @@ SIMILARITY_FEATURES = (
     "sigmoid_description",
     "sigmoid_sum",
 )
+_AHEAD = 4  # rows
+_FEATURES = len(SIMILARITY_FEATURES)
 _COSINE, _SIGMOID, _SUM = 0, 3, 2
+_ONE, _LEAST_LENGTH = single(1), single(1e-12)
 
 
 class Matrix(NamedTuple):
@@ -52,51 +56,99 @@ class Matrix(NamedTuple):
 
 
 @step
-def _score(
-    vectors: Array, shared: Array, calibrated: bool, bags: Bags, row: int, pooled: Array, out: Array
-) -> None:
-    parts = 0
-    for part in range(3):
-        rows = bags.rows[span(bags, row, part)]
-        pool(vectors, rows, share_of(rows, calibrated), pooled, part)
-        parts += part != QUERY and len(rows) > 0
-    query_rows, query_norm = bags.rows[span(bags, row, QUERY)], dot(pooled, QUERY, pooled, QUERY)
+def _order_by_title(spans: Array, places: Array, order: Array) -> None:
+    """A counting sort, after which the rows of one ad follow each other."""
+    for start in range(len(places)):
+        places[start] = 0
+    for row in range(len(spans)):
+        places[spans[row, TITLE, 0] + 1] += 1
+    for start in range(1, len(places)):
+        places[start] += places[start - 1]
+    for row in range(len(spans)):
+        order[places[spans[row, TITLE, 0]]] = row
+        places[spans[row, TITLE, 0]] += 1
+
+
+@step
+def _score(matrix: Matrix, bags: Bags, row: int, pooled: Array, out: Array) -> None:
+    vectors, shared = matrix.vectors, matrix.shared
     base = offset_at(shared, 1) + pooled[QUERY, QUERY_BIAS]
     # The calibrated logit sums the parts, so one part stands for all to make a click's chance.
-    scale = parts if calibrated else 1
-    cosines, sigmoids = 0.0, 0.0
+    both = size_of(bags, row, TITLE) > 0 and size_of(bags, row, DESCRIPTION) > 0
+    scale = single(2 if both and matrix.header[CALIBRATED] else 1)
+    cosines = sigmoids = single(0)
     for part in range(TITLE, DESCRIPTION + 1):
-        rows = bags.rows[span(bags, row, part)]
-        if len(rows) == 0:
+        if size_of(bags, row, part) == 0:
             continue
-        lengths = max(np.sqrt(query_norm * dot(pooled, part, pooled, part)), 1e-12)
-        cosine = min(max(dot(pooled, QUERY, pooled, part) / lengths, -1.0), 1.0)
-        chance = sigmoid(base + scale * part_logit(vectors, shared, pooled, part, query_rows, rows))
+        product = dot(pooled, QUERY, pooled, part)
+        lengths = max(np.sqrt(pooled[QUERY, SQUARES] * pooled[part, SQUARES]), _LEAST_LENGTH)
+        cosine = min(max(product / lengths, -_ONE), _ONE)
+        worth = words_worth(vectors, shared, pooled, bags, row, part)
+        chance = sigmoid(base + scale * (product + worth))
         cosines, sigmoids = cosines + cosine, sigmoids + chance
         out[_COSINE + part - TITLE, row], out[_COSINE + _SUM, row] = cosine, cosines
         out[_SIGMOID + part - TITLE, row], out[_SIGMOID + _SUM, row] = chance, sigmoids
 
 
 @step
+def _same_text(spans: Array, row: int, other: int, part: int) -> bool:
+    same_start = spans[row, part, 0] == spans[other, part, 0]
+    return bool(same_start & (spans[row, part, 1] == spans[other, part, 1]))
+
+
+@step
 def _set_missing(values: Array, row: int) -> None:
-    for feature in range(len(values)):
+    for feature in range(_FEATURES):
         values[feature, row] = np.nan
+
+
+@step
+def _score_all(matrix: Matrix, bags: Bags, order: Array, pooled: Array, out: Array) -> None:
+    """A text that the row before had too is not summed again."""
+    vectors, spans, calibrated = matrix.vectors, bags.spans, matrix.header[CALIBRATED] != 0
+    before = -1  # the row whose texts `pooled` holds
+    for at in range(len(order)):
+        row, following = order[at], order[min(at + 1, len(order) - 1)]
+        prefetch(spans, 6 * order[min(at + 2 * _AHEAD, len(order) - 1)])
+        prefetch_lists(bags, order[min(at + _AHEAD, len(order) - 1)])
+        _set_missing(out, row)
+        if size_of(bags, row, QUERY) == 0:
+            continue
+        for part in range(3):
+            if spans[following, part, 0] != spans[row, part, 0]:
+                prefetch_rows(vectors, bags.rows[span(bags, following, part)])
+            if before < 0 or not _same_text(spans, row, before, part):
+                rows = bags.rows[span(bags, row, part)]
+                pool(vectors, rows, share_of(rows, calibrated), pooled, part)
+                pooled[part, SQUARES] = dot(pooled, part, pooled, part)
+        _score(matrix, bags, row, pooled, out)
+        before = row
+
+
+@step
+def _drop_unsound(matrix: Matrix, bags: Bags, out: Array) -> None:
+    """Null the rows that were scored by an untrained matrix, or by another word's vector."""
+    # The ordered read keeps the check of owners after the reads of their vectors.
+    is_ready, owners, changes = load_ordered(matrix.header, READY), matrix.words, 0
+    for at in range(len(bags.words)):
+        changes |= owners[bags.rows[at]] ^ bags.words[at]
+    if changes or not is_ready:
+        for row in range(len(bags.spans)):
+            if not is_ready or not still_owned(bags, owners, row):
+                _set_missing(out, row)
 
 
 @kernel
 def similarities(matrix: Matrix, query: Words, title: Words, description: Words) -> Array:
     """float32 [feature, row]. NaN where the query, or that part of the ad, has no known word."""
-    header, shared, buckets, links, owners, vectors = matrix
-    spans, rows, words = find_bags(buckets, links, owners, query, title, description)
+    spans, rows, words = find_bags(
+        matrix.buckets, matrix.links, matrix.words, query, title, description
+    )
+    order = np.empty(len(spans), np.int32)
+    _order_by_title(spans, np.empty(len(query.tokens) + len(title.tokens) + 2, np.int32), order)
+    pooled = np.empty((3, matrix.vectors.shape[1]), np.float32)
+    values = np.empty((_FEATURES, len(spans)), np.float32)
     bags = Bags(spans, rows, words)
-    values = np.empty((6, len(spans)), np.float32)
-    pooled = np.empty((3, vectors.shape[1]), np.float32)
-    for row in range(len(spans)):
-        prefetch_rows(bags, vectors, row + 1)
-        _set_missing(values, row)
-        if spans[row, QUERY, 0] < spans[row, QUERY, 1]:
-            _score(vectors, shared, header[CALIBRATED] != 0, bags, row, pooled, values)
-            # The ordered read keeps the check of owners after the reads of their vectors.
-            if not load_ordered(header, READY) or not still_owned(bags, owners, row):
-                _set_missing(values, row)
+    _score_all(matrix, bags, order, pooled, values)
+    _drop_unsound(matrix, bags, values)
     return values

@@ -8,13 +8,14 @@ import numpy as np
 
 from clickloom_models.embedding.state import BATCHES, USED, VECTOR, State
 from clickloom_models.hashing import combine_each, mix
-from clickloom_models.jit import Array, kernel, step, store_ordered
+from clickloom_models.jit import Array, kernel, prefetch, step, store_ordered
 from clickloom_models.text.tokens import FIRST_TOKEN, HASH, MAX_WORD_BYTES, PLACE, Words
 
 CANDIDATES_PER_ROW = 4
 _WAYS = 8  # candidates that compete for one place: a cache line of them
 _COUNT_MASK = (1 << 24) - 1  # a candidate is its hash, with the count in these bits
 _VICTIMS = 16  # rows sampled to find a stale one
+_AHEAD = 8  # tokens, whose lookups take about as long as a read from memory
 _MAX_CHAIN = 64  # a reader that races with the writer gives up here
 
 
@@ -27,6 +28,16 @@ def find_row(buckets: Array, links: Array, words: Array, word: int) -> int:
             return row
         row = links[row] - 1
     return -1
+
+
+@step
+def prefetch_ahead(buckets: Array, links: Array, words: Array, tokens: Array, token: int) -> None:
+    """Start loading what `find_row` will read for the tokens to come."""
+    if token + 2 * _AHEAD < len(tokens):
+        prefetch(buckets, tokens[token + 2 * _AHEAD, HASH] & (len(buckets) - 1))
+        row = buckets[tokens[token + _AHEAD, HASH] & (len(buckets) - 1)] - 1
+        prefetch(words, row)
+        prefetch(links, row)
 
 
 @step
@@ -67,6 +78,7 @@ def count_words(state: State, candidates: Array, column: Words, min_count: int) 
         if uses[text] == 0:
             continue
         for token in range(bounds[text, FIRST_TOKEN], bounds[text + 1, FIRST_TOKEN]):
+            prefetch_ahead(buckets, links, words, tokens, token)
             word = tokens[token, HASH]
             row = find_row(buckets, links, words, word)
             if row >= 0:
@@ -84,11 +96,40 @@ def _link(buckets: Array, links: Array, word: int, row: int) -> None:
     links[row], buckets[bucket] = buckets[bucket], row + 1
 
 
+@step
+def _occupy(state: State, row: int, word: int) -> None:
+    store_ordered(state.words, row, word)
+    _link(state.buckets, state.links, word, row)
+
+
+@step
+def _vacate(state: State, row: int) -> None:
+    chain, at = state.buckets, state.words[row] & (len(state.buckets) - 1)
+    while chain[at] != 0 and chain[at] != row + 1:
+        chain, at = state.links, chain[at] - 1
+    if chain[at] != 0:
+        chain[at] = state.links[row]
+    store_ordered(state.words, row, 0)
+
+
 @kernel
 def link_all(buckets: Array, links: Array, words: Array) -> None:
     """Index rows that were loaded without their chains."""
     for row in range(len(words)):
         _link(buckets, links, words[row], row)
+
+
+@kernel
+def vacate_rows(state: State, rows: Array) -> None:
+    """Take the rows from their words, so that readers pass them over while they are rewritten."""
+    for row in rows:
+        _vacate(state, row)
+
+
+@kernel
+def occupy_rows(state: State, rows: Array, words: Array) -> None:
+    for at in range(len(rows)):
+        _occupy(state, rows[at], words[at])
 
 
 @step
@@ -100,11 +141,7 @@ def _free_stale_row(state: State, word: int) -> int:
         if state.last_seen[victim] < oldest:
             row, oldest = victim, state.last_seen[victim]
     if row >= 0:
-        chain, at = state.buckets, state.words[row] & (len(state.buckets) - 1)
-        while chain[at] != row + 1:
-            chain, at = state.links, chain[at] - 1
-        chain[at] = state.links[row]
-        store_ordered(state.words, row, 0)
+        _vacate(state, row)
     return row
 
 
@@ -129,8 +166,7 @@ def admit_words(state: State, column: Words, tokens: Array, starts: Array, count
         for at in range(MAX_WORD_BYTES):
             state.spellings[row, at] = column.letters[(place >> 8) + at] if at < place & 255 else 0
         state.counts[row], state.last_seen[row] = count, state.header[BATCHES]
-        store_ordered(state.words, row, word)
-        _link(state.buckets, state.links, word, row)
+        _occupy(state, row, word)
         store_ordered(state.header, USED, max(state.header[USED], row + 1))
 
 

@@ -8,17 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clickloom_models.embedding.bags import (
-    Bags,
-    add_scaled,
-    clear,
-    dot,
-    gather_rows,
-    pool,
-    prefetch_row,
-    sigmoid,
-    still_owned,
-)
+from clickloom_models.embedding.bags import Bags, gather_rows, may_train, prefetch_rows
+from clickloom_models.embedding.lanes import add_scaled, clear, dot, pool, prefetch_row, single
+from clickloom_models.embedding.logits import share_of, sigmoid
 from clickloom_models.embedding.optimizer import Rule, move_vector
 from clickloom_models.embedding.state import State
 from clickloom_models.hashing import mix
@@ -59,48 +51,86 @@ def _learn_word(
     inputs: Array,
     targets: Array,
     true: int,
+    coming: Array,
     scratch: Array,
+    errors: Array,
 ) -> None:
-    """The mean of `inputs` predicts the first `true` of `targets`, and not the rest."""
-    pool(vectors, inputs, 1 / len(inputs), scratch, _CENTRE)
+    """The mean of `inputs` predicts the first `true` of `targets`, and not the rest.
+
+    Meanwhile the `coming` rows are fetched.
+    """
+    share = share_of(inputs, False)
+    pool(vectors, inputs, share, scratch, _CENTRE)
     clear(scratch, _GRADIENT)
     norm = dot(scratch, _CENTRE, scratch, _CENTRE)
+    # Separate loops, so that no target waits for the one before it.
     for at in range(len(targets)):
-        error = sigmoid(dot(scratch, _CENTRE, vectors, targets[at])) - (at < true)
-        add_scaled(scratch, _GRADIENT, error, vectors, targets[at])
-        move_vector(vectors, duals, rule, targets[at], error, scratch[_CENTRE], norm)
+        errors[at] = dot(scratch, _CENTRE, vectors, targets[at])
+    for at in range(len(targets)):
+        errors[at] = sigmoid(errors[at]) - single(at < true)
+    for at in range(len(targets)):
+        prefetch_row(vectors, coming[min(at, len(coming) - 1)])
+        add_scaled(scratch, _GRADIENT, errors[at], vectors, targets[at], None)
+        move_vector(vectors, duals, rule, targets[at], errors[at], scratch, _CENTRE, norm)
     norm = dot(scratch, _GRADIENT, scratch, _GRADIENT)
     for row in inputs:
-        move_vector(vectors, duals, rule, row, 1 / len(inputs), scratch[_GRADIENT], norm)
+        move_vector(vectors, duals, rule, row, share, scratch, _GRADIENT, norm)
+
+
+@step
+def _draw_for(sentence: Array, sampling: Sampling, window: int, drawn: int, draws: Array) -> int:
+    """Shuffle, then give each word a row of `draws`: its reach, and its negatives."""
+    noise, seed = sampling.noise, sampling.seed
+    for at in range(1, len(sentence) if sampling.shuffle else 0):
+        other = draw(seed, drawn, at + 1)
+        sentence[at], sentence[other], drawn = sentence[other], sentence[at], drawn + 1
+    for centre in range(len(sentence)):
+        draws[centre, 0] = 1 + draw(seed, drawn, window)
+        for negative in range(1, draws.shape[1]):
+            draws[centre, negative] = noise[draw(seed, drawn + negative, len(noise))]
+        drawn += draws.shape[1]
+    return drawn
+
+
+@step
+def _learn_sentence(
+    state: State,
+    rule: Rule,
+    skipgram: bool,
+    sentence: Array,
+    draws: Array,
+    words: Array,
+    scratch: Array,
+    errors: Array,
+) -> None:
+    vectors, size = state.vectors, len(sentence)
+    for centre in range(size):
+        reach = int(np.int64(draws[centre, 0]))
+        first, last = max(centre - reach, 0), min(centre + reach + 1, size)
+        split = 1 if skipgram else last - first - 1
+        words[0 if skipgram else split] = sentence[centre]
+        for at in range(last - first - 1):
+            words[at + skipgram] = sentence[first + at + (first + at >= centre)]
+        count = last - first
+        for negative in draws[centre, 1:]:
+            words[count] = negative
+            count += negative != sentence[centre]
+        inputs, targets, true = words[:split], words[split:count], last - first - split
+        coming = draws[min(centre + 1, size - 1), 1:]
+        _learn_word(vectors, state.duals, rule, inputs, targets, true, coming, scratch, errors)
 
 
 @kernel
 def train_word2vec(state: State, rule: Rule, bags: Bags, sampling: Sampling) -> None:
-    sentence = np.empty(3 * MAX_WORDS, np.int32)
+    sentence = np.empty(3 * MAX_WORDS, np.uint32)
+    draws = np.empty((len(sentence), 1 + rule.negatives), np.uint32)
     # The centre word, its context and the negatives, so that either method's parts are slices.
-    words = np.empty(1 + 2 * rule.window + rule.negatives, np.int32)
+    words = np.empty(1 + 2 * rule.window + rule.negatives, np.uint32)
     scratch = np.empty((2, state.vectors.shape[1]), np.float32)
-    vectors, duals = state.vectors, state.duals
-    noise, seed, skipgram, drawn = sampling.noise, sampling.seed, sampling.skipgram, 0
+    errors, drawn = np.empty(len(words), np.float32), 0
     for row in range(len(bags.spans)):
-        size = gather_rows(bags, row, sentence)
-        if size < 2 or not still_owned(bags, state.words, row):
-            continue
-        for at in range(1, size if sampling.shuffle else 0):
-            other = draw(seed, drawn, at + 1)
-            sentence[at], sentence[other], drawn = sentence[other], sentence[at], drawn + 1
-        for centre in range(size):
-            reach = 1 + draw(seed, drawn, rule.window)
-            first, last = max(centre - reach, 0), min(centre + reach + 1, size)
-            split = 1 if skipgram else last - first - 1
-            words[0 if skipgram else split] = sentence[centre]
-            for at in range(last - first - 1):
-                words[at + skipgram] = sentence[first + at + (first + at >= centre)]
-            count = last - first
-            for negative in range(rule.negatives):
-                words[count] = noise[draw(seed, drawn + 1 + negative, len(noise))]
-                prefetch_row(vectors, words[count])
-                count += words[count] != sentence[centre]
-            drawn += 1 + rule.negatives
-            true = last - first - split
-            _learn_word(vectors, duals, rule, words[:split], words[split:count], true, scratch)
+        own = sentence[: gather_rows(bags, row, sentence)]
+        if len(own) > 1 and may_train(bags, state.header, state.words, row):
+            prefetch_rows(state.vectors, own)
+            drawn = _draw_for(own, sampling, rule.window, drawn, draws)
+            _learn_sentence(state, rule, sampling.skipgram, own, draws, words, scratch, errors)

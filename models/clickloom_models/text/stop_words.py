@@ -12,32 +12,30 @@ STOP_WORDS = (
     "me my of on or our she so than that the their them then there these they this those to "
     "was we were what when where which who will with would you your"
 )
-_BITS = 9
 _SPREAD = 0x9E3779B97F4A7C15
+_BITS = 10
 
 
-def _table() -> Array:
-    """Open addressing. No stop word is longer than seven bytes, so each is its own key."""
-    table = np.zeros(2 << _BITS, np.uint64)
-    for word in STOP_WORDS.split():
-        key = int.from_bytes(word.encode(), "little")
-        slot = key * _SPREAD % (1 << 64) >> (64 - _BITS)
-        while table[slot]:
-            slot += 1
-        table[slot] = key
-    return table
+def _table() -> tuple[Array, np.uint64]:
+    """A table in which no two stop words meet, and the factor that finds their places.
+
+    None is longer than seven bytes, so each is its own key.
+    """
+    keys = np.array([int.from_bytes(word.encode(), "little") for word in STOP_WORDS.split()], "u8")
+    factor = _SPREAD
+    while len(set(slots := keys * np.uint64(factor) >> np.uint64(64 - _BITS))) < len(keys):
+        factor = factor * _SPREAD % (1 << 64)
+    table = np.zeros(1 << _BITS, np.uint64)
+    table[slots] = keys
+    return table, np.uint64(factor)
 
 
-_TABLE = _table()
+_TABLE, _FACTOR = _table()
 
 
 @step
 def is_stop_word(text: Array, start: int, stop: int) -> bool:
-    """`text` must have eight bytes to read from `start`."""
-    if stop - start > 7:
-        return False
-    key = load_word(text, start) & ((np.uint64(1) << np.uint64(8 * (stop - start))) - np.uint64(1))
-    slot = np.int64(key * np.uint64(_SPREAD) >> np.uint64(64 - _BITS))
-    while _TABLE[slot] != 0 and _TABLE[slot] != key:
-        slot += 1
-    return bool(_TABLE[slot] != 0)
+    """`text` must have eight bytes to read from `start`, and the word none that is zero."""
+    spare = np.uint64(64 - 8 * min(stop - start, 8))
+    key = load_word(text, start) << spare >> spare
+    return bool(_TABLE[key * _FACTOR >> np.uint64(64 - _BITS)] == key)

@@ -11,17 +11,18 @@ from typing import NamedTuple, Self
 import numpy as np
 import polars as pl
 
-from clickloom_models.hashing import hash_bytes, mix
+from clickloom_models.hashing import hash_strings, mix
 from clickloom_models.jit import Array, kernel, load_word, step
 from clickloom_models.strings import Strings
 from clickloom_models.text import characters as c
+from clickloom_models.text.byte_lanes import BYTES, between, copy_lowered, trailing_ones
 from clickloom_models.text.characters import KINDS, read_character
 from clickloom_models.text.normalize import normalize
 from clickloom_models.text.stop_words import is_stop_word
 
 MAX_WORDS = 128  # of one text; the rest are ignored
 MAX_WORD_BYTES = 64  # a longer word is dropped
-_PADDING = 8  # lets a word's last bytes be read in one load
+_NO_TEXTS = Strings.of([])
 
 # The columns of `Words.bounds` and `Words.tokens`.
 FIRST_TOKEN, FIRST_BYTE = 0, 1
@@ -40,24 +41,36 @@ class Words(NamedTuple):
 @step
 def _emit(letters: Array, start: int, stop: int, tokens: Array, count: int) -> int:
     size = stop - start
-    if size > MAX_WORD_BYTES or is_stop_word(letters, start, stop):
+    if size > MAX_WORD_BYTES:
         return count
+    is_kept = not is_stop_word(letters, start, stop)
     tokens[count, PLACE] = start * 256 + size
     state = np.uint64(size)
-    while start + 8 < stop:
+    while start + 16 < stop:
         state = mix(state ^ load_word(letters, start))
         start += 8
+    # Whether there is one more round is past guessing, so it is computed either way.
+    is_long = start + 8 < stop
+    state ^= (state ^ mix(state ^ load_word(letters, start))) * np.uint64(is_long)
+    start += 8 * is_long
     tail = load_word(letters, start) << np.uint64(64 - 8 * (stop - start))
     tokens[count, HASH] = max(mix(mix(state) ^ tail), np.uint64(1))
-    return count + 1
+    return count + is_kept
+
+
+@step
+def _end_of_letters(letters: Array, at: int, stop: int) -> int:
+    """Skip a run of a to z, or the first `BYTES` of a longer one."""
+    return min(at + int(trailing_ones(between(letters, at, 97, 122))), stop)
 
 
 @step
 def _end_of_word(kinds: Array, letters: Array, at: int, stop: int, last: int) -> int:
     """Where a word ends, given that a character of kind `last` ends at `at`."""
     while True:
-        while at < stop and 97 <= letters[at] <= 122:
-            at, last = at + 1, c.LETTER
+        end = _end_of_letters(letters, at, stop)
+        if end > at:
+            at, last = end, c.LETTER
         kind, after = read_character(kinds, letters, at, stop)
         if kind == c.JOINER or (kind == c.COMMA and last == c.DIGIT):
             following, after = read_character(kinds, letters, after, stop)
@@ -77,6 +90,12 @@ def _split(kinds: Array, letters: Array, at: int, stop: int, tokens: Array, coun
     limit = count + MAX_WORDS
     previous, previous_start = c.BREAK, at
     while at < stop and count < limit:
+        # Most words are a run of a to z, and then a space.
+        end = _end_of_letters(letters, at, stop)
+        if end > at and (end == stop or letters[end] == 32):
+            count = _emit(letters, at, end, tokens, count)
+            previous, at = c.BREAK, end + 1
+            continue
         kind, end = read_character(kinds, letters, at, stop)
         alone = kind == c.SYMBOL
         if kind >= c.HAN:
@@ -99,6 +118,19 @@ def _split(kinds: Array, letters: Array, at: int, stop: int, tokens: Array, coun
 
 
 @step
+def _copy_plain(data: Array, start: int, stop: int, letters: Array, size: int) -> bool:
+    """Copy a text in lower case. False unless it is printable ASCII with single inner spaces."""
+    if stop == start or stop + BYTES >= len(data):
+        return False
+    odd = (data[start] == 32) | (data[stop - 1] == 32)
+    for at in range(start, stop, BYTES):
+        copy_lowered(data, at, letters, size + at - start)
+        doubled = between(data, at, 32, 32) & between(data, at + 1, 32, 32)
+        odd |= (doubled | ~between(data, at, 32, 126)) & ((1 << min(stop - at, BYTES)) - 1) != 0
+    return not odd
+
+
+@step
 def _copy_normal(data: Array, start: int, stop: int, letters: Array, size: int) -> tuple[int, int]:
     """`normalize` for ASCII; other bytes pass through. Returns the new size, and all bits seen."""
     first, bits, after_space = size, 0, True
@@ -114,46 +146,54 @@ def _copy_normal(data: Array, start: int, stop: int, letters: Array, size: int) 
 
 @kernel
 def _tokenize(
-    kinds: Array, offsets: Array, data: Array, rows: Array, ascii_only: bool
-) -> tuple[Array, Array, Array, bool]:
-    """Split the strings at `rows`. The flag is false if `ascii_only` and one is not."""
-    total, most = 0, 0
+    kinds: Array, offsets: Array, data: Array, rows: Array, ends: Array, normal: Array
+) -> tuple[Array, Array, Array, Array]:
+    """Split the strings at `rows`. `ends` and `normal` hold those that are not ASCII, normalized.
+
+    If they are not given, the last result lists their rows, and the others mean nothing.
+    """
+    total, most = len(normal), min(MAX_WORDS * (len(ends) - 1), len(normal))
     for row in rows:
         total += offsets[row + 1] - offsets[row]
         most += min(MAX_WORDS, 2 * (offsets[row + 1] - offsets[row] + 1) // 3 + 1)
     bounds = np.empty((len(rows) + 1, 2), np.int64)
     tokens = np.empty((most, 2), np.int64)
-    letters = np.empty(total + _PADDING, np.uint8)
-    count, size = 0, 0
+    letters = np.empty(total + BYTES, np.uint8)
+    foreign = np.empty(len(rows), np.int32)
+    count, size, found, given = 0, 0, 0, len(ends) - 1
     for text in range(len(rows)):
         bounds[text, FIRST_TOKEN], bounds[text, FIRST_BYTE] = count, size
-        start = size
-        size, bits = _copy_normal(data, offsets[rows[text]], offsets[rows[text] + 1], letters, size)
-        if ascii_only and bits >= 0x80:
-            return bounds, tokens, letters, False
-        count = _split(kinds, letters, start, size, tokens, count)
+        first, start, stop = size, offsets[rows[text]], offsets[rows[text] + 1]
+        if _copy_plain(data, start, stop, letters, first):
+            size += stop - start
+        else:
+            size, bits = _copy_normal(data, start, stop, letters, first)
+            if bits >= 0x80:
+                if given:
+                    size, _ = _copy_normal(normal, ends[found], ends[found + 1], letters, first)
+                foreign[found], found = rows[text], found + 1
+        if found <= given:
+            count = _split(kinds, letters, first, size, tokens, count)
     bounds[len(rows), FIRST_TOKEN], bounds[len(rows), FIRST_BYTE] = count, size
-    return bounds, tokens[:count], letters, True
+    return bounds, tokens[:count], letters, foreign[:found]
 
 
 @kernel
-def _find_distinct(offsets: Array, data: Array) -> tuple[Array, Array]:
-    """Each row's distinct text, and the first row of each. Texts are compared by hash."""
-    count, slots = len(offsets) - 1, 2
-    while slots < 2 * count:
+def _find_distinct(hashes: Array) -> tuple[Array, Array]:
+    """Each row's distinct text, and the first row of each."""
+    slots = 2
+    while slots < 2 * len(hashes):
         slots *= 2
     table = np.empty(slots, np.int32)
     for slot in range(slots):
         table[slot] = -1
-    text_of, firsts = np.empty(count, np.int32), np.empty(count, np.int32)
-    hashes, found = np.empty(count, np.uint64), 0
-    for row in range(count):
-        key = hash_bytes(data, offsets[row], offsets[row + 1])
-        slot = int(np.int64(key)) & (slots - 1)
-        while table[slot] >= 0 and hashes[table[slot]] != key:
+    text_of, firsts, found = np.empty(len(hashes), np.int32), np.empty(len(hashes), np.int32), 0
+    for row in range(len(hashes)):
+        slot = int(np.int64(hashes[row])) & (slots - 1)
+        while table[slot] >= 0 and hashes[firsts[table[slot]]] != hashes[row]:
             slot = (slot + 1) & (slots - 1)
         if table[slot] < 0:
-            table[slot], firsts[found], hashes[found] = found, row, key
+            table[slot], firsts[found] = found, row
             found += 1
         text_of[row] = table[slot]
     return text_of, firsts[:found]
@@ -167,12 +207,10 @@ def _normalized(strings: Strings, rows: Array) -> Strings:
 
 
 def _words(strings: Strings, rows: Array, text_of: Array) -> Words:
-    bounds, tokens, letters, done = _tokenize(KINDS, strings.offsets, strings.data, rows, True)
-    if not done:
-        offsets, data = _normalized(strings, rows)
-        rows = np.arange(len(rows), dtype=np.int32)
-        bounds, tokens, letters, _ = _tokenize(KINDS, offsets, data, rows, False)
-    return Words(text_of, bounds, tokens, letters)
+    *found, foreign = _tokenize(KINDS, *strings, rows, *_NO_TEXTS)
+    if len(foreign):
+        *found, _ = _tokenize(KINDS, *strings, rows, *_normalized(strings, foreign))
+    return Words(text_of, *found)
 
 
 @dataclass(slots=True)
@@ -183,14 +221,24 @@ class TextColumn:
 
     @classmethod
     def of(cls, strings: Strings) -> Self:
-        text_of, firsts = _find_distinct(strings.offsets, strings.data)
+        text_of, firsts = _find_distinct(hash_strings(strings))
         return cls(_words(strings, firsts, text_of))
+
+    @classmethod
+    def of_column(cls, column: pl.Series) -> Self:
+        """Only the distinct texts are copied out of the column."""
+        text_of, firsts = _find_distinct(column.hash().to_numpy(writable=True))
+        return cls.of_distinct(Strings.of_column(column[firsts]), text_of)
 
     @classmethod
     def of_distinct(cls, distinct: Strings, index: Array) -> Self:
         """Row `i` has the text `distinct[index[i]]`."""
         rows = np.arange(len(distinct.offsets) - 1, dtype=np.int32)
         return cls(_words(distinct, rows, rows.take(index)))  # `take` checks the bounds
+
+    @classmethod
+    def missing(cls, rows: int) -> Self:
+        return cls.of_distinct(Strings.of([None]), np.zeros(rows, np.int32))
 
     def __len__(self) -> int:
         return len(self.words.text_of)
@@ -229,9 +277,13 @@ class AdTexts:
     @classmethod
     def of_frame(cls, frame: pl.DataFrame) -> Self:
         """From the columns `query`, `title` and `description`. An absent one is all missing."""
-        absent = pl.repeat(None, len(frame), dtype=pl.String, eager=True)
-        columns = (frame.get_column(name, default=absent) for name in cls.__match_args__)
-        return cls(*(TextColumn.of(Strings.of_column(each.cast(pl.String))) for each in columns))
+        columns = (
+            TextColumn.of_column(frame[name].cast(pl.String))
+            if name in frame
+            else TextColumn.missing(len(frame))
+            for name in cls.__match_args__
+        )
+        return cls(*columns)
 
     def __len__(self) -> int:
         return len(self.query)

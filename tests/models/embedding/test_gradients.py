@@ -12,6 +12,7 @@ from clickloom_models.embedding.word2vec import Sampling, noise_rows, train_word
 from tests.models.embedding.topics import texts
 
 DIMENSION, RATE, ETA = 20, 0.4, 0.2
+DIMENSIONS = DIMENSION, 100  # the default has code of its own
 ROWS = [
     ("metal watch", "steel clock sale", "free strap", True),
     ("metal", "red shoes", "", False),
@@ -54,12 +55,12 @@ def gradient(loss, w):
 class Subject:
     """A model that knows WORDS, with vectors long enough that the sigmoids matter."""
 
-    def __init__(self, **options):
-        fixed = {"dimension": DIMENSION, "learning_rate": RATE, "negative_weight": ETA}
+    def __init__(self, dimension=DIMENSION, **options):
+        fixed = {"dimension": dimension, "learning_rate": RATE, "negative_weight": ETA}
         self.model = Embedding(EmbeddingOptions(min_count=1, capacity=16, **fixed, **options))
         self.model.observe(texts((" ".join(WORDS), "", "")).query)
         self.rows = self.model.state.vectors[: len(WORDS)]
-        self.vectors = self.rows[:, state.VECTOR : state.VECTOR + DIMENSION]
+        self.vectors = self.rows[:, state.VECTOR : state.VECTOR + dimension]
         self.vectors *= 4
         self.model.state.duals[:, 0] *= 4
 
@@ -88,9 +89,10 @@ def test_training_follows_the_gradient_of_the_papers_loss(component, optimizer, 
     assert abs(w - start).max() > 0.01
 
 
+@pytest.mark.parametrize("dimension", DIMENSIONS)
 @pytest.mark.parametrize("y", [False, True])
-def test_calibrated_training_follows_the_gradient_of_its_loss(y):
-    subject, row = Subject(), ("metal watch", "steel watch sale", "free metal")
+def test_calibrated_training_follows_the_gradient_of_its_loss(y, dimension):
+    subject, row = Subject(dimension), ("metal watch", "steel watch sale", "free metal")
     scalars = [state.QUERY_BIAS, state.AD_BIAS, state.MATCH, state.MATCH + 2]
     subject.rows[:, scalars] = np.random.default_rng(0).normal(0, 0.5, (len(WORDS), 4))
     shared = subject.model.state.shared
@@ -113,9 +115,10 @@ def test_calibrated_training_follows_the_gradient_of_its_loss(y):
     assert (shared[state.OFFSETS + 2] > -0.5) == y and shared[state.OFFSETS] == 0
 
 
+@pytest.mark.parametrize("dimension", DIMENSIONS)
 @pytest.mark.parametrize("method", ["cbow", "skipgram"])
-def test_word2vec_follows_the_gradient_of_equations_4_and_5(method):
-    subject = Subject(method=method, window=1, negatives=1)
+def test_word2vec_follows_the_gradient_of_equations_4_and_5(method, dimension):
+    subject = Subject(dimension, method=method, window=1, negatives=1)
     sentence, negative = rows("metal watch sale"), rows("shoes")[0]
     w, squares = subject.vectors.astype(float), np.zeros((len(WORDS), 1))
     for at, word in enumerate(sentence):
@@ -153,3 +156,14 @@ def test_the_papers_similarities_are_those_of_the_mean_vectors():
     expected = [*cosines, sum(cosines), *sigmoids, sum(sigmoids)]
     actual = subject.model.similarities(texts(ROWS[0][:3]))[:, 0]
     np.testing.assert_allclose(actual, expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("before", [0, 14, 15, 16, 31, 32])
+def test_a_repeated_word_counts_wherever_it_stands_and_only_in_its_own_text(before):
+    subject = Subject()
+    subject.learn(*ROWS[0])
+    subject.rows[:], subject.model.state.shared[:] = 0, 0
+    subject.rows[rows("watch"), state.MATCH] = 1
+    titles = "sale " * before + "red", "watch", "sale " * before + "watch"
+    chances = subject.model.similarities(texts(*(("watch", title, "") for title in titles)))[3]
+    np.testing.assert_allclose(chances, logistic(np.array([0, 1, 1])), atol=1e-6)

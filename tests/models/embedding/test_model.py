@@ -1,6 +1,7 @@
 """What every method must do."""
 
 import copy
+from itertools import product
 
 import numpy as np
 import pytest
@@ -69,6 +70,14 @@ def test_sums_add_the_parts_that_exist(make):
     values = trained(make()).similarities(texts(("q0x0", "t0x0", None), ("q0x0", "", "d0x0")))
     assert np.isnan(values).T.tolist() == [[False, True, False] * 2, [True, False, False] * 2]
     np.testing.assert_array_equal(values[[2, 5]], np.nansum([values[[0, 3]], values[[1, 4]]], 0))
+
+
+def test_a_row_scores_the_same_among_rows_that_share_its_texts(make):
+    model = trained(make())
+    kinds = ([f"{kind}0x0", f"{kind}1x0 {kind}1x1", "unheard"] for kind in "qtd")
+    rows = np.random.default_rng(0).permutation(list(product(*kinds)) * 2).tolist()
+    alone = np.hstack([model.similarities(texts(row)) for row in rows])
+    np.testing.assert_array_equal(model.similarities(texts(*rows)), alone)
 
 
 def test_an_empty_batch_changes_nothing(make):

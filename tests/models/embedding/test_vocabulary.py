@@ -1,9 +1,11 @@
+import numba
 import numpy as np
 
 from clickloom_models.embedding.jmv import train_jmv
 from clickloom_models.embedding.labels import Labels
 from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.options import EmbeddingOptions
+from clickloom_models.embedding.similarity import Matrix, _drop_unsound
 from clickloom_models.strings import Strings
 from clickloom_models.text.tokens import TextColumn
 from tests.models.embedding.topics import texts
@@ -59,3 +61,14 @@ def test_a_reused_row_starts_afresh_and_is_not_trained_as_its_old_word():
     observe(fresh, *vocabulary(model))
     for word in vocabulary(model):
         np.testing.assert_array_equal(vector(model, word), vector(fresh, word))
+
+
+def test_a_row_that_changes_hands_during_scoring_nulls_only_the_impressions_that_use_it():
+    model = Embedding(EmbeddingOptions(min_count=1, capacity=16))
+    given = texts(("watch", "steel", "old"), ("watch", "gold", "new"))
+    model.train(given, np.array([True, False]), np.array([1, 1]))
+    bags = model._bags(given.query.words, given.title.words, given.description.words)
+    values = model.similarities(given)
+    model.state.words[vocabulary(model).index("old")] += 1
+    numba.njit(lambda a, b, c: _drop_unsound(a, b, c))(Matrix.of(model.state), bags, values)
+    assert np.isnan(values).T.tolist() == [[True] * 6, [False] * 6]

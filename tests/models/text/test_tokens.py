@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -5,12 +7,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clickloom_models.strings import Strings
+from clickloom_models.text import tokens
 from clickloom_models.text.normalize import normalize
 from clickloom_models.text.stop_words import STOP_WORDS
 from clickloom_models.text.tokens import MAX_WORDS, AdTexts, TextColumn
 
 ASCII = st.text(st.characters(max_codepoint=127))
 DENSE = st.text("aB1$%.,' \t東京のホกิ★\u2019\u00df")
+PIECES = st.sampled_from(
+    [" ", " ", "\t", ".", "@", "[", "`", "{", "7", "The", "AZ", "az" * 15, "q"]
+)
 
 
 def column(*texts):
@@ -18,8 +24,8 @@ def column(*texts):
 
 
 def hashes(texts, row):
-    text_of, bounds, tokens, _ = texts.words
-    return tokens[bounds[text_of[row], 0] : bounds[text_of[row] + 1, 0], 0].tolist()
+    text_of, bounds, found, _ = texts.words
+    return found[bounds[text_of[row], 0] : bounds[text_of[row] + 1, 0], 0].tolist()
 
 
 @pytest.mark.parametrize(
@@ -75,6 +81,44 @@ def test_the_kernel_normalizes_ascii_as_python_does(text):
 
 def test_hashes_are_those_that_stored_matrices_hold():
     assert hashes(column("watch watchco.com"), 0) == [-3422944161974821904, 130220469829917110]
+
+
+def test_a_long_word_hashes_as_stored_matrices_hold_it():
+    words = " ".join("abcdefghijklmnopqrstuvwxyz"[:size] for size in (8, 9, 16, 17, 26))
+    assert hashes(column(words), 0) == [
+        7131671811655741485,
+        9155810094271991045,
+        -4298041526510397810,
+        842379799802158618,
+        5560672932374467757,
+    ]
+
+
+@settings(deadline=None)
+@given(st.lists(st.lists(PIECES, max_size=12).map("".join), max_size=4))
+def test_plain_texts_split_as_a_regular_expression_splits_them(texts):
+    found = column(*texts, "x" * 40)  # only texts far from the end are read in whole blocks
+    for row, text in enumerate(texts):
+        words = re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", text.lower())
+        kept = [word for word in words if len(word) <= 64 and word not in STOP_WORDS.split()]
+        assert found.spell(row) == kept
+        start, stop = found.words.bounds[found.words.text_of[row] :][:2, 1]
+        assert found.words.letters[start:stop].tobytes().decode() == normalize(text)
+
+
+def test_only_texts_beyond_ascii_are_normalized_in_python(monkeypatch):
+    seen = []
+    monkeypatch.setattr(tokens, "normalize", lambda text: seen.append(text) or normalize(text))
+    texts = column("Red", "\ufdfa " * 20, "Blue", "CAFÉ")
+    assert seen == ["\ufdfa " * 20, "CAFÉ"]
+    assert [len(texts.spell(row)) for row in range(4)] == [1, 80, 1, 1]
+
+
+def test_a_frames_column_gives_the_words_of_its_strings():
+    texts = ["red shoes", None, "Café au lait", "", "red shoes", "a much longer text than the rest"]
+    series = pl.concat([pl.Series(["skipped", *texts[:2]]), pl.Series(texts[2:])])[1:]
+    found, expected = TextColumn.of_column(series), column(*texts)
+    assert [found.spell(row) for row in range(6)] == [expected.spell(row) for row in range(6)]
 
 
 def test_repeated_texts_are_tokenized_once_and_taken_by_row():

@@ -21,9 +21,8 @@ from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.matrix import MatrixHelper, MatrixWriter
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.model import Embedding
-from clickloom_models.embedding.vocabulary import admit_words
 from clickloom_models.jit import Array
-from clickloom_models.text.tokens import MAX_WORD_BYTES, PLACE, TextColumn, Words
+from clickloom_models.text.tokens import MAX_WORD_BYTES, PLACE, Words
 from clickloom_workers.cluster.children import Children
 from clickloom_workers.stages.embed import LESSON_COLUMNS, teach
 
@@ -57,10 +56,10 @@ class _Apprentice(Embedding):
         self.candidates = _map_candidates(project)
         self._owner = owner
 
-    def _admit(self, column: TextColumn, tokens: Array, starts: Array) -> None:
-        new = column.words.tokens[tokens]
+    def admit(self, column: Words, tokens: Array, starts: Array) -> None:
+        new = column.tokens[tokens]
         spans = (new[:, PLACE, None] >> 8) + np.arange(MAX_WORD_BYTES)
-        letters = column.words.letters.take(spans, mode="clip")
+        letters = column.letters.take(spans, mode="clip")
         new[:, PLACE] = (np.arange(len(new)) * MAX_WORD_BYTES << 8) + (new[:, PLACE] & 255)
         request = _NewWords(new.tobytes(), letters.tobytes(), starts.tobytes())
         self._owner.send_bytes(msgspec.msgpack.encode(request))
@@ -156,13 +155,12 @@ class Hogwild:
             self._helpers[helper] = None
             self._free.append(helper)
             return
-        new, model = msgspec.msgpack.decode(request, type=_NewWords), self._matrix.model
+        new = msgspec.msgpack.decode(request, type=_NewWords)
         tokens = np.frombuffer(new.tokens, np.int64).reshape(-1, 2).copy()
         starts = np.frombuffer(new.starts, np.float32).reshape(len(tokens), -1).copy()
         letters = np.frombuffer(new.letters, np.uint8).copy()
         words = Words(np.empty(0, np.int32), np.empty((0, 2), np.int64), tokens, letters)
-        self._matrix.reserve(min(len(model) + len(tokens), model.options.capacity))
-        admit_words(model.state, words, np.arange(len(tokens)), starts, model.options.min_count)
+        self._matrix.model.admit(words, np.arange(len(tokens)), starts)
         with suppress(ConnectionError):
             helper.send_bytes(b"")
 
