@@ -1,5 +1,6 @@
 import itertools
 import multiprocessing
+import threading
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,7 @@ from clickloom_featurestore.cells.disk import FILTER
 from clickloom_featurestore.cells.reader import CellReader
 from clickloom_featurestore.cells.store import MIN_TABLE_BYTES, CellStore
 from clickloom_featurestore.cells.table import SHARD_BITS, toggle_lock
+from clickloom_featurestore.rocks import open_writer
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import kernel
 
@@ -62,6 +64,40 @@ def test_counts_survive_eviction_and_restarts_for_a_reader_that_stays_open(tmp_p
         if run == 1:
             (tmp_path / "cells" / FILTER).unlink()  # the next writer builds it again
     assert not list(tmp_path.glob("*.table"))
+
+
+def test_keys_that_keep_changing_outlast_a_flood_of_new_ones(tmp_path):
+    with open_store(tmp_path) as store:
+        for _ in range(6):
+            add(store, KEYS[:300])
+            store.fold()
+        for start in range(300, len(KEYS), 500):
+            add(store, KEYS[start : start + 500])
+        assert store.evictions > 2
+        cold_reads = store.cold_reads
+        add(store, KEYS[:300])
+        assert store.cold_reads == cold_reads
+        add(store, KEYS[300:600])
+        assert store.cold_reads == cold_reads + 300
+
+
+def test_eviction_during_a_fold_keeps_the_keys_that_it_has_not_written(tmp_path):
+    with open_store(tmp_path) as store:
+        add(store, KEYS[:2000])
+        store.fold()
+        held = threading.Event()
+        store._folder_thread.submit(held.wait, 60)
+        add(store, KEYS[2000:4500])
+        add(store, KEYS[4500:6400])  # starts a fold, and overflows the table
+        found = counts(CellReader(tmp_path / "cells", tmp_path), KEYS[:6400])
+        held.set()
+        assert store.evictions and found == {(int(key), 0): 1 for key in KEYS[:6400]}
+
+
+def test_reopened_database_keeps_its_bloom_filters(tmp_path):
+    for _ in range(2):
+        open_writer(tmp_path).close()
+    assert "filter_policy=bloomfilter" in max(tmp_path.glob("OPTIONS-*")).read_text()
 
 
 def write_forever(folder, started):

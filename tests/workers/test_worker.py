@@ -2,15 +2,17 @@ import json
 import shutil
 import signal
 import subprocess
+from contextlib import closing
 from threading import Event
 
 import pytest
-from confluent_kafka import TopicPartition
+from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_workers.jobs.dead_letters import replay_dead_letters
 from clickloom_workers.jobs.worker import run_worker
+from clickloom_workers.kafka.source import KafkaSource
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
 from tests.conftest import clickloom, new_project, read_events, wait_until
@@ -60,6 +62,23 @@ def test_bad_messages_do_not_stop_their_batch(broker, one_topic):
     added = json.loads(clickloom(project.folder, "worker", "--until-caught-up", "--json").stdout)
     assert (added["impressions"], added["rejected"] + added["ignored"]) == (2, 3)
     assert f"topic {topic} partition 0 offset 3" in clickloom(project.folder, "dead-letters").stdout
+
+
+def test_no_window_closes_while_a_transaction_hides_clicks(broker, make_project):
+    shown, clicked = broker.create_topic(1), broker.create_topic(1)
+    project = make_project(kafka_settings(broker, shown, clicked))
+    client = {"bootstrap.servers": broker.bootstrap_servers, "transactional.id": clicked}
+    producer = Producer(client)
+    producer.init_transactions(120)
+    producer.begin_transaction()
+    producer.produce(clicked, json.dumps({"impression_id": 1, "timestamp": 1772359201}))
+    producer.flush()
+    produce_lines(broker, impressions(shown, [1]))
+    with closing(KafkaSource(project.settings, project.manifest(), None, False)) as source:
+        assert max(batch.watermark_us for batch in source.batches(Event(), True)) <= 0
+        producer.commit_transaction(60)
+        batches = source.batches(Event(), False)
+        wait_until(lambda: next(batches).watermark_us > 1772359000e6)
 
 
 def test_partition_added_while_running_is_read(broker, admin, one_topic, start):

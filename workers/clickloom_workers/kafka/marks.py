@@ -14,7 +14,7 @@ class Mark(msgspec.Struct, array_like=True):
     released_us: int = 0  # the newest event passed on
     behind: bool = True  # the broker has more
     held: int = 0  # events fetched and not passed on
-    blocked: bool = False  # the broker has more, behind a transaction that is open
+    blocked: bool = False  # the broker has more, even if an open transaction hides it
 
 
 def release_bound_us(marks: Iterable[Mark]) -> int:

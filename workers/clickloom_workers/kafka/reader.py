@@ -121,6 +121,9 @@ class TopicReader:
             mark.released_us = int(released.max(initial=mark.released_us))
             mark.held = int(waiting["size"].sum())
             if partition in self._fetched:
+                # A partition's end is where an open transaction starts, whatever follows it.
+                ends = self._consumer.get_watermark_offsets(TopicPartition(*partition), cached=True)
+                mark.blocked = self._fetched[partition] < ends[1]
                 self.offsets[partition] = int(
                     waiting["offset"].min(initial=self._fetched[partition])
                 )
@@ -167,10 +170,6 @@ class TopicReader:
             # Unless more came after it. The offset steps over a transaction's closing marker.
             if partition in self.marks and notice.offset() >= self._fetched.get(partition, 0):
                 self.marks[partition].behind, self._fetched[partition] = False, notice.offset()
-                known = self._consumer.get_watermark_offsets(
-                    TopicPartition(*partition), cached=True
-                )
-                self.marks[partition].blocked = notice.offset() < known[1]
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
             raise ClickloomError(
                 f"Topic {partition[0]} partition {partition[1]} no longer holds offset "
