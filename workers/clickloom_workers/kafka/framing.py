@@ -3,10 +3,11 @@
 Each becomes JSON, so that every format gets the same field mapping and the same checks.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
@@ -22,6 +23,21 @@ _NO_REGISTRY = Fault(
     "the message starts as Avro or Protobuf from a schema registry does. "
     "Set kafka.schema_registry.url, and run `clickloom dead-letters --replay`.",
 )
+
+
+class _ToJson(Protocol):
+    def usual(self, payloads: list[bytes]) -> list[bytes]:
+        """Quickly, and empty for those that are left to `one`."""
+
+    def one(self, payload: bytes) -> bytes: ...
+
+
+class _Json:
+    def usual(self, payloads: list[bytes]) -> list[bytes]:
+        return payloads
+
+    def one(self, payload: bytes) -> bytes:
+        return payload
 
 
 class Unframed(NamedTuple):
@@ -48,7 +64,7 @@ class Unframed(NamedTuple):
 class Unframer:
     def __init__(self, settings: Settings, format: str | None) -> None:
         self._layout, self._registry = layout_of(settings, format), None
-        self._readers: dict[bytes, Callable[[bytes], bytes]] = {}  # by header
+        self._readers: dict[bytes, _ToJson] = {}  # by header
         if settings.kafka.schema_registry:
             with _needing("registry"):
                 from clickloom_workers.kafka.registry import Registry
@@ -58,47 +74,55 @@ class Unframer:
         """Plain JSON passes as it is. Raises ConnectionError while the registry is away."""
         if self._registry is None:
             return Unframed(values, values, {})
-        texts, faults, unknown = list(values), {}, dict[bytes, Fault]()
+        texts, faults, groups = list(values), Faults(), defaultdict[bytes, list[int]](list)
         for at, value in enumerate(values):
-            if not value or value[0]:
-                continue
-            header = value[:_HEADER_BYTES]
-            if header not in self._readers and header not in unknown:
-                unknown |= self._learn(header)
-            try:
-                texts[at] = self._readers[header](value[_HEADER_BYTES:])
-            except Exception as error:  # the libraries raise many kinds on bad bytes
-                detail = f"the message does not fit schema {_id(header)}: {error!r:.200}."
-                fault = Fault("undecodable message", f"{detail} Check its writer.")
-                texts[at], faults[at] = b"", unknown.get(header, fault)
+            if value and not value[0]:
+                groups[value[:_HEADER_BYTES]].append(at)
+        for header, places in groups.items():
+            fault = None if header in self._readers else self._learn(header)
+            payloads = [(values[at] or b"")[_HEADER_BYTES:] for at in places]
+            usual = [b""] * len(places) if fault else self._readers[header].usual(payloads)
+            for at, payload, text in zip(places, payloads, usual, strict=True):
+                found = text or fault or self._read_one(header, payload)
+                if isinstance(found, Fault):
+                    texts[at], faults[at] = b"", found
+                else:
+                    texts[at] = found
         return Unframed(values, texts, faults)
 
-    def _learn(self, header: bytes) -> dict[bytes, Fault]:
+    def _read_one(self, header: bytes, payload: bytes) -> bytes | Fault:
+        try:
+            return self._readers[header].one(payload)
+        except Exception as error:  # the libraries raise many kinds on bad bytes
+            detail = f"the message does not fit schema {_id(header)}: {error!r:.200}."
+            return Fault("undecodable message", f"{detail} Check its writer.")
+
+    def _learn(self, header: bytes) -> Fault | None:
         assert self._registry is not None
         if len(header) < _HEADER_BYTES or not 0 < _id(header) < 1 << 31:
-            return {header: Fault("undecodable message", "it has no schema id. Check its writer.")}
+            return Fault("undecodable message", "it has no schema id. Check its writer.")
         try:
             schema, imported = self._registry.schema(_id(header))
         except LookupError:
             detail = f"the registry has no schema {_id(header)}. Check kafka.schema_registry.url."
-            return {header: Fault("unknown schema", detail)}
+            return Fault("unknown schema", detail)
         try:
             if schema.schema_type == "JSON":
-                self._readers[header] = bytes
+                self._readers[header] = _Json()
             elif schema.schema_type == "PROTOBUF":
                 with _needing("protobuf"):
                     from clickloom_workers.kafka.protobuf import ProtobufToJson
                 self._readers[header] = ProtobufToJson(schema, imported, self._layout)
             else:
                 with _needing("avro"):
-                    from clickloom_workers.kafka.avro import avro_to_json
-                self._readers[header] = avro_to_json(schema, imported)
+                    from clickloom_workers.kafka.avro import AvroToJson
+                self._readers[header] = AvroToJson(schema, imported, self._layout)
         except ClickloomError:
             raise
         except Exception as error:
             detail = f"schema {_id(header)} cannot be read: {error!r:.200}. Check it."
-            return {header: Fault("unreadable schema", detail)}
-        return {}
+            return Fault("unreadable schema", detail)
+        return None
 
 
 def _is_framed(value: bytes | None) -> bool:

@@ -78,7 +78,7 @@ class NestedFields:
         return use
 
     def _is_ad_list(self, keys: Keys) -> bool:
-        return any(_spells(path, keys) for path in self._layout.paths["ads"])
+        return any(spells(path, keys) for path in self._layout.paths["ads"])
 
     def _plan(self) -> None:
         """Work out the keys that lead to each field, the likeliest first."""
@@ -99,7 +99,7 @@ class NestedFields:
             first, _, name = path.partition(".")
             if first == holder and name:
                 return [(holder, name)] if (holder,) in met else []
-            matches = (keys for keys in met if _spells(path, keys))
+            matches = (keys for keys in met if spells(path, keys))
             return sorted(matches, key=lambda k: (len(k), ".".join(map(str, k)) != path, k))
 
         found = {name: [k for path in paths[name] for k in spellings(path)] for name in paths}
@@ -137,7 +137,7 @@ def _left_of(parts: list[str], keys: Keys) -> Iterator[list[str]]:
                 yield from _left_of(parts[used:], keys[1:])
 
 
-def _spells(path: str, keys: Keys) -> bool:
+def spells(path: str, keys: Keys) -> bool:
     return [] in _left_of(path.split("."), keys)
 
 
