@@ -1,5 +1,7 @@
 """The `clickloom` command."""
 
+import atexit
+import gc
 import signal
 import sys
 from pathlib import Path
@@ -27,11 +29,19 @@ from clickloom_workers.cli.output import note
 from clickloom_workers.cli.service import explained
 from clickloom_workers.monitoring.logs import configure_logs
 
+# These end before garbage matters, and would spend much of their time collecting it in imports.
+_BRIEF = ("lookup", "neighbors")
+
 
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         """In the order of a user's work, not of the alphabet."""
         return list(self.commands)
+
+    def add_command(self, cmd: click.Command, name: str | None = None) -> None:
+        """A summary is wrapped, not cut short."""
+        cmd.short_help = (cmd.help or "").partition("\n")[0]
+        super().add_command(cmd, name)
 
     def invoke(self, ctx: click.Context) -> Any:
         try:
@@ -46,6 +56,8 @@ class _Commands(click.Group):
 def app(context: click.Context, folder: Path) -> None:
     """A streaming feature store for click prediction. Start with `clickloom demo`."""
     context.obj = folder
+    if context.invoked_subcommand in _BRIEF:
+        gc.disable()
 
 
 for command in (
@@ -77,6 +89,7 @@ def main() -> None:
     reuse_freed_memory()
     reuse_freed_memory()
     configure_logs()
+    atexit.register(gc.freeze)  # or Python ends by searching numba's many objects for garbage
     try:
         app(prog_name="clickloom")
     except Exception as error:

@@ -79,7 +79,10 @@ def list_(as_json: bool) -> None:
 @_VERSION
 @JSON
 def show(version: int | None, as_json: bool) -> None:
-    """Show a version's data, quality and settings; by default the live one's."""
+    """Show a version's data, quality and settings.
+
+    By default it is the live one.
+    """
     registry = _registry()
     live = registry.live_version()
     if (version := live if version is None else version) is None:
@@ -109,7 +112,7 @@ def show(version: int | None, as_json: bool) -> None:
 @_VERSION
 @JSON
 def rollback(version: int | None, as_json: bool) -> None:
-    """Make a version live; by default the one that was live before."""
+    """Make a version live; by default the one before."""
     registry = _registry()
     registry.rollback(version)
     _show_live(registry, as_json)
@@ -119,7 +122,10 @@ def rollback(version: int | None, as_json: bool) -> None:
 @_VERSION
 @JSON
 def pin(version: int | None, as_json: bool) -> None:
-    """Keep a version live whatever is published; by default the live one."""
+    """Hold a version live; by default the live one.
+
+    It stays so whatever is published.
+    """
     registry = _registry()
     registry.pin(version)
     _show_live(registry, as_json)

@@ -10,6 +10,7 @@ import msgspec
 if TYPE_CHECKING:
     from collections.abc import Callable
 
+    from rich.console import Console
     from rich.table import Table
 
 
@@ -59,22 +60,28 @@ def make_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> 
     return table
 
 
-def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+def make_console() -> "Console":
     from rich.console import Console
 
-    Console(width=None if sys.stdout.isatty() else 200).print(make_table(rows, header))
+    width = None if sys.stdout.isatty() else 200
+    return Console(width=width, markup=False, emoji=False, highlight=False)
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    make_console().print(make_table(rows, header))
 
 
 @contextmanager
 def progress(label: str) -> Iterator["Callable[[int, int], None]"]:
     """A bar on a terminal, which the block moves by reporting (done, total). Else one line."""
+    if not sys.stderr.isatty():
+        note(f"{label}...")
+        yield lambda done, total: None
+        return
     from rich.console import Console
     from rich.progress import Progress
 
-    console = Console(stderr=True)
-    if not console.is_terminal:
-        note(f"{label}...")
-    with Progress(console=console, disable=not console.is_terminal) as bars:
+    with Progress(console=Console(stderr=True)) as bars:
         task = bars.add_task(label, total=None)
         yield lambda done, total: bars.update(task, completed=done, total=total)
         bars.update(task, completed=1, total=1)

@@ -1,14 +1,15 @@
 """The `status` command."""
 
 import sys
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 import click
 
 from clickloom_workers.cli.context import open_project, stop_on_signals
 from clickloom_workers.cli.options import JSON, flag
-from clickloom_workers.cli.output import make_table, print_json, printable
+from clickloom_workers.cli.output import make_console, make_table, print_json, printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -31,26 +32,28 @@ _COUNTS = (
 @JSON
 def status(watch: bool, as_json: bool) -> None:
     """Show whether all is well, what has been counted, and which model is live."""
-    from rich.console import Console
-    from rich.live import Live
-
     from clickloom_workers.jobs.status import status
 
-    project, console = open_project(), Console(width=None if sys.stdout.isatty() else 200)
-    stop = stop_on_signals() if watch else None
-    in_place = watch and console.is_terminal and not as_json
-    with Live(console=console, auto_refresh=False) if in_place else nullcontext() as live:
+    project, stop = open_project(), stop_on_signals() if watch else None
+    with _printer(as_json, in_place=watch and sys.stdout.isatty()) as show:
         while True:
-            found = status(project)
-            if as_json:
-                print_json(found)
-            elif live:
-                live.update(_view(found), refresh=True)
-            else:
-                console.print(_view(found))
+            show(status(project))
             sys.stdout.flush()
             if stop is None or stop.wait(_WATCH_S):
                 return
+
+
+@contextmanager
+def _printer(as_json: bool, *, in_place: bool) -> Iterator[Callable[[dict[str, Any]], None]]:
+    if as_json:
+        yield print_json
+    elif in_place:
+        from rich.live import Live
+
+        with Live(console=make_console(), auto_refresh=False) as live:
+            yield lambda found: live.update(_view(found), refresh=True)
+    else:
+        yield lambda found: make_console().print(_view(found))
 
 
 def _view(found: dict[str, Any]) -> "RenderableType":
