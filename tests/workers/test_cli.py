@@ -85,9 +85,9 @@ def test_folder_that_is_no_project_says_how_to_make_one(tmp_path):
 
 def test_commented_settings_uncommented_are_the_defaults(tmp_path):
     (tmp_path / "clickloom.toml").write_text(
-        re.sub(r"(?m)^# (\w+ = )", r"\1", commented_settings())
+        re.sub(r"(?m)^# ([\w.]+ = )", r"\1", commented_settings())
     )
-    assert "\nwindow = " in (tmp_path / "clickloom.toml").read_text()
+    assert "\njoin.window = " in (tmp_path / "clickloom.toml").read_text()
     assert load_settings(tmp_path, {}) == make_settings({})
 
 
@@ -96,7 +96,7 @@ def test_status_loads_no_heavy_library(demo):
     code += "atexit.register(lambda: print(*sys.modules)); main()"
     run = subprocess.run([sys.executable, "-c", code, "-C", demo[0], "status"], capture_output=True)
     assert b"impressions" in run.stdout
-    assert not {b"numpy", b"numba", b"polars", b"feast"} & set(run.stdout.split())
+    assert not {b"numpy", b"numba", b"polars", b"feast", b"pydantic"} & set(run.stdout.split())
 
 
 def test_terminal_escapes_are_shown_as_text():

@@ -7,11 +7,11 @@ import msgspec
 from msgspec.inspect import Field, Metadata
 
 from clickloom_featurestore.config import CONFIG_FILE, known_settings
-from clickloom_featurestore.feast_plugin.repo import create_repo
 from clickloom_featurestore.project import Project
 
 _HEADER = """\
-# clickloom's settings, each shown with its default. Remove the # before one to change it.
+# clickloom's settings, each shown with its default. To change one, remove the # before it.
+# Or paste its table, such as [kafka], at the end; then all of that table's keys go there.
 # A variable such as CLICKLOOM_COUNTERS__HALF_LIFE=none overrides this file.
 """
 
@@ -31,12 +31,12 @@ def describe(field: Field) -> tuple[str, str]:
 
 
 def commented_settings() -> str:
+    """With dotted keys. TOML refuses a table twice, and users paste tables from the docs."""
     lines = [_HEADER]
-    for table, settings in groupby(known_settings(), lambda each: each[0].rpartition(".")[0]):
-        lines += [f"[{table}]"] if table else []
-        for _, field in settings:
+    for _, settings in groupby(known_settings(), lambda each: each[0].rpartition(".")[0]):
+        for key, field in settings:
             meaning, default = describe(field)
-            lines += [f"## {meaning}", f"# {field.name} = {default}"]
+            lines += [f"## {meaning}", f"# {key} = {default}"]
         lines.append("")
     return "\n".join(lines)
 
@@ -47,5 +47,7 @@ def init_project(folder: Path) -> Project:
     if not (folder / CONFIG_FILE).exists():
         (folder / CONFIG_FILE).write_text(commented_settings())
     project = Project.open(folder)
+    from clickloom_featurestore.feast_plugin.repo import create_repo  # Feast takes seconds
+
     create_repo(project)
     return project
