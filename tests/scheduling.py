@@ -4,14 +4,14 @@ import pytest
 
 # A folder's tests share fixtures, so they stay together. In these, each file stands alone.
 _LOOSE = {"tests", "tests/featurestore", "tests/workers", "tests/workers/cluster"}
-# The first two compile different kernels, and most that there are. The longest follow.
+# The first three start together, and share few kernels to compile. The longest follow.
 _FIRST = [
     "tests/models/embedding",
     "tests/models/click",
     "tests/infra",
     "tests/workers/reading",
-    "tests/featurestore/feast_plugin",
     "tests/manual",
+    "tests/featurestore/feast_plugin",
     "tests/workers/cluster/test_cluster.py",
     "tests/workers/cluster/test_sharing.py",
     "tests/workers/test_ranklens.py",
@@ -20,6 +20,10 @@ _FIRST = [
     "tests/workers/monitoring",
     "tests/workers/test_crashes.py",
     "tests/workers/test_worker.py",
+    "tests/workers/test_counting.py",
+    "tests/workers/test_cli.py",
+    "tests/workers/test_faust_app.py",
+    "tests/workers/kafka",
 ]
 
 
