@@ -1,6 +1,7 @@
 import gc
 import gzip
 import json
+import os
 import sys
 import time
 from itertools import count
@@ -85,6 +86,8 @@ def start():
 
     def start(folder, *arguments):
         processes.append(Process(["clickloom", "-C", folder, *arguments]))
+        # On a busy machine, a test that waits for its moment to kill then runs ahead of it.
+        os.setpriority(os.PRIO_PROCESS, processes[-1].pid, os.nice(0) + 4)
         return processes[-1]
 
     yield start

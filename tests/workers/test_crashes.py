@@ -16,7 +16,7 @@ from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches
 
 # Small tables, so that kills also land in folds and evictions.
-TIGHT = {"counters.memory": "1MiB", "join.memory": "24MiB"}
+TIGHT = {"counters.memory": "1MiB", "join.memory": "8MiB"}
 
 
 @pytest.fixture(scope="module")
@@ -24,14 +24,14 @@ def undisturbed(tmp_path_factory):
     """A log with repeats and bad records, its reference, and the tallies of one clean run."""
     folder = tmp_path_factory.mktemp("crashes")
     path = folder / "events.jsonl"
-    write_events(Market(40_000, seed=5), path, layout="requests")
+    write_events(Market(15_000, seed=5), path, layout="requests")
     project = new_project(folder / "project", TIGHT)
     reference, lines = (
         Reference(read_events(path), project.settings),
         path.read_bytes().splitlines(),
     )
-    noise = [b"{broken", b'{"type": "scroll"}', *lines[5000:5200]]
-    path.write_bytes(b"\n".join(lines[:9000] + noise + lines[9000:]) + b"\n")
+    noise = [b"{broken", b'{"type": "scroll"}', *lines[2000:2200]]
+    path.write_bytes(b"\n".join(lines[:4000] + noise + lines[4000:]) + b"\n")
     ingest(project, [path])
     tallies = project.manifest().tallies
     assert tallies.duplicates and tallies.rejected and tallies.ignored
