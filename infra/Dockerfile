@@ -4,10 +4,8 @@ COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY models /source/models
 COPY featurestore /source/featurestore
 COPY workers /source/workers
-# numba checks its cache against the sources' times, and a layer may keep only whole seconds.
 RUN python -m venv /opt/clickloom \
-    && /opt/clickloom/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[avro,protobuf]' \
-    && find /opt/clickloom -path '*/clickloom_*' -name '*.py' -exec touch -d 2026-01-01 {} +
+    && /opt/clickloom/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[avro,protobuf]'
 
 FROM python:3.11-slim-bookworm
 COPY --from=build /opt/clickloom /opt/clickloom
