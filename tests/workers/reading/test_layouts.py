@@ -2,7 +2,7 @@ import pytest
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.events import Kind
-from tests.workers.reading.samples import START_S, decode, impression, read_bytes
+from tests.workers.reading.samples import START_S, decode, impression, lines, read_bytes
 
 
 def test_nested_names_types_and_positions_from_zero_map_to_ours():
@@ -97,3 +97,17 @@ def test_ubi_actions_read_as_ours(first_position, position):
     ours = {"request_id": "r", "ad_id": "7", "timestamp": START_S}
     expected = decode([ours | {"position": position, "query": "q", "user_id": "c"}, ours])
     assert (outcome.events, outcome.ignored) == (expected.events, 3)
+
+
+def test_ubi_file_with_no_ordinal_0_is_refused_until_the_setting_says(tmp_path):
+    def shown(number):
+        attributes = {"object": {"object_id": number}, "position": {"ordinal": 1 + number % 2}}
+        event = {"action_name": "impression", "query_id": "r", "timestamp": START_S}
+        return event | {"event_attributes": attributes}
+
+    data = lines(map(shown, range(40)))
+    with pytest.raises(ClickloomError, match=r"20 impressions at position 1.*first_position"):
+        read_bytes(tmp_path, data, format="ubi")
+    for top, positions in ((0, {2, 3}), (1, {1, 2})):
+        outcome = read_bytes(tmp_path, data, format="ubi", first_position=top)
+        assert set(outcome.column("position")) == positions

@@ -33,6 +33,8 @@ from clickloom_workers.reading.texts import hashes
 
 # A file is given up when it starts with this many bad records and no good one.
 _HOPELESS_RECORDS = 10_000
+# With this many impressions at the second position, some must be at the first.
+_TELLING_IMPRESSIONS = 20
 _SAMPLE_BYTES = 1 << 18
 _CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")
 
@@ -58,12 +60,15 @@ class FileReader:
         self._content, self._settings, self._layout = content, settings, layout
         self._decoder = Decoder(settings, layout)
         self._looked_for_date_order = False
+        self._top_is_assumed = settings.input.first_position == "format"
         self.parser = self._new_parser()
         self.header_lines = self.parser.header.lines if isinstance(self.parser, Table) else 0
-        self.lines = self.records = self.ignored = self._top_impressions = 0
+        self.lines = self.records = self.ignored = 0
         self._has_untyped = self._was_read_before = False
         self.kinds: Counter[int] = Counter()
         self.causes: Counter[str] = Counter()
+        # Impressions at positions 1 and 2.
+        self._at_top = self._below_top = 0
         self.examples: dict[str, str] = {}
 
     def chunks(self, first: int, name_rows: NameRows) -> Iterator[Chunk]:
@@ -92,7 +97,7 @@ class FileReader:
         elif causes[NOT_UTF8.cause] and self._has_legacy_encoding():
             cause = NOT_UTF8.cause
         else:
-            return self._doubt_about_clicks()
+            return self._doubt_about_the_top() or self._doubt_about_clicks()
         return (
             f"{self.examples[cause]}\n{causes[cause]:,} of {self.records:,} records read have this "
             "fault."
@@ -154,11 +159,18 @@ class FileReader:
 
     def _seems_to_count_from_zero(self) -> bool:
         """The other rows would then be read, each one position too high."""
-        zeros, unsettled = (
-            self.causes[POSITION_ZERO],
-            self._settings.input.first_position == "format",
+        zeros = self.causes[POSITION_ZERO]
+        return self._top_is_assumed and zeros > 1 and 2 * zeros > self._at_top
+
+    def _doubt_about_the_top(self) -> str | None:
+        """Where a format's positions are taken to start at 0, each would be read one too deep."""
+        from_zero = self._top_is_assumed and self._layout.first_position == 0
+        if not from_zero or self._at_top or self._below_top < _TELLING_IMPRESSIONS:
+            return None
+        return (
+            f"{self._content.name} has {self._below_top:,} impressions at position 1 and none at "
+            "0, which is taken for the top. Set input.first_position to 1 or to 0."
         )
-        return unsettled and zeros > 1 and 2 * zeros > self._top_impressions
 
     def _has_legacy_encoding(self) -> bool:
         return isinstance(self._content, TextContent) and self._content.has_legacy_encoding()
@@ -214,7 +226,9 @@ class FileReader:
         self.ignored += len(decoded.ignored)
         self._has_untyped |= decoded.has_untyped
         self.kinds.update(dict(enumerate(np.bincount(decoded.events["kind"].to_numpy()).tolist())))
-        self._top_impressions += int((decoded.events["position"].to_numpy() == 1).sum())
+        positions = decoded.events["position"].to_numpy()
+        self._at_top += int(np.count_nonzero(positions == 1))
+        self._below_top += int(np.count_nonzero(positions == 2))
         numbers = np.array(sorted(decoded.faults), np.int64)
         set_aside = pl.concat(
             [
