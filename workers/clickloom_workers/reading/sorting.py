@@ -15,9 +15,10 @@ from clickloom_models.jit import Array
 # A row's `major` and `minor` columns. No two rows have the same.
 Key = tuple[int, int]
 
-RUN_BYTES = 64 << 20
+# Shuffled rows take one more pass beyond RUN_BYTES * MAX_OPEN_BLOCKS, which is 20 GiB.
+RUN_BYTES = 128 << 20
 BLOCK_BYTES = 2 << 20
-MAX_OPEN_BLOCKS = 64
+MAX_OPEN_BLOCKS = 160
 
 
 class Spool:
@@ -98,7 +99,7 @@ class Sorter:
     def _merge(self, runs: list[list[_Block]]) -> Iterator[pl.DataFrame]:
         """Open the blocks by their first keys. Rows before the next block's first are final."""
         blocks = sorted((block for run in runs for block in run), key=lambda block: block.first)
-        step = max(1, MAX_OPEN_BLOCKS // 8)
+        step = max(1, MAX_OPEN_BLOCKS // 16)
         opened: list[pl.DataFrame] = []
         for stop in range(step, len(blocks) + step, step):
             opened += [self._spool.get(block.extent) for block in blocks[stop - step : stop]]
