@@ -83,9 +83,9 @@ def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:
         keys = name.removeprefix(_PREFIX).lower().split("__")
         if name.startswith(_PREFIX) and (len(keys) > 1 or keys[0] in Settings.__struct_fields__):
             value: Any = text
-            if (text.startswith(("[", "{")) and keys[:2] != ["kafka", "client"]) or keys[
-                -1
-            ] == "client":
+            # A password for librdkafka may start with a bracket.
+            is_toml = text.startswith(("[", "{")) and keys[:2] != ["kafka", "client"]
+            if is_toml or keys[-1] == "client":
                 try:
                     value = tomllib.loads(f"value = {text}")["value"]
                 except ValueError as error:

@@ -1,6 +1,6 @@
 """The usual Protobuf messages to JSON, a batch at a time.
 
-Writers send fields in the order of their numbers. Any other order may need merging, and is declined.
+Writers send fields in the order of their numbers. Any other may need merging, and is declined.
 """
 
 from collections.abc import Callable
