@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import traceback
+import warnings
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
@@ -104,6 +105,7 @@ def run_each() -> list[str]:
 
 def main() -> None:
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an install has its bytecode
+    warnings.filterwarnings("ignore", module="ibis")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that servers are stopped
     CACHE.mkdir(parents=True, exist_ok=True)
     named = [word for word in sys.argv if word in NAMES]

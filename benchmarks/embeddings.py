@@ -2,7 +2,7 @@
 
 Each trainer makes one pass over a text file of simulated impressions, on one thread, at dimension
 100. Reading, tokenizing and counting the vocabulary are timed; imports and compiling are not. The
-text is already lowered and rid of stop words, and pages are dealt among dialects, to bring the
+text is already lowered and rid of stop words. For JMV, pages are dealt among dialects, to bring the
 vocabulary near the paper's. AUC is of the later, top-position rows. CBOW and skip-gram see clicked
 impressions only. gensim draws negatives for each pair of words and skips some frequent words; we
 draw them for each centre word, as the paper does, and skip none.
@@ -100,12 +100,13 @@ def write_inputs(impressions: int, dialects: int, folder: Path) -> None:
 @dataclass
 class Embeddings(Benchmark):
     impressions: int = 1_000_000
-    dialects: int = 8  # each spells every word its own way
+    dialects: int = 20  # for JMV; each spells every word its own way
 
     TRIAL: ClassVar = {"impressions": 20_000}
 
     def prepare(self) -> None:
-        self._folder()
+        for method in METHODS:
+            self._folder(method)
 
     def cases(self) -> Cases:
         return {method: partial(self._compare, method) for method in METHODS}
@@ -117,12 +118,13 @@ class Embeddings(Benchmark):
             work = f"{title} from text, per CPU-second"
             yield Goal(work, peer, target, row["Ratio"], unless="its AUC is higher" * worse)
 
-    def _folder(self) -> Path:
-        make = partial(write_inputs, self.impressions, self.dialects)
-        return cached(f"texts-{self.impressions}-{self.dialects}", make)
+    def _folder(self, method: str) -> Path:
+        dialects = self.dialects if method == "jmv" else 1
+        make = partial(write_inputs, self.impressions, dialects)
+        return cached(f"texts-{self.impressions}-{dialects}", make)
 
     def _compare(self, method: str) -> Iterator[Row]:
-        (title, peer, _), folder = METHODS[method], self._folder()
+        (title, peer, _), folder = METHODS[method], self._folder(method)
         taught, held_out = folder / f"{peer.lower()}.csv", read_rows(folder / "held_out.csv")
         run_peer("embedders.py", method, folder, answer := self.new_folder() / "answer.json")
         theirs, ours = Run(*json.loads(answer.read_text())), clickloom(method, taught, held_out)

@@ -20,6 +20,7 @@ from infra.broker import Broker
 _PROBES = 100
 _STATISTICS = ("impressions", "clicks", "expected_clicks")
 _JAVA = ("java", "-Xms4g", "-Xmx4g", "-XX:+UseParallelGC", "-cp", PEERS / "jars/*")
+_FAUST_WORKER = ("-L", "uvloop", "worker", "--without-web", "-l", "error")
 _QUIET = "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"
 
 
@@ -37,7 +38,7 @@ STREAMS = Peer(
 QUIX = Peer("Quix Streams, counters alone", (PEER_PYTHON, PEER_SOURCES / "quix_counters.py"))
 FAUST = Peer(
     "Faust, counters alone",
-    (PEER_PYTHON, PEER_SOURCES / "faust_counters.py", "-L", "uvloop", "worker", "--without-web"),
+    (PEER_PYTHON, PEER_SOURCES / "faust_counters.py", *_FAUST_WORKER),
 )
 
 

@@ -57,7 +57,7 @@ def _role_cpu_s(project: Project, role: str, finished: Callable[[], object]) -> 
 class Streaming(Benchmark):
     impressions: int = 10_000_000
     cluster: int = 1_500_000  # the first impressions, as are the rest; the ceiling takes these too
-    streams: int = 1_000_000
+    streams: int = 300_000
     quix: int = 100_000
     faust: int = 5000
 

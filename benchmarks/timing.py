@@ -61,7 +61,7 @@ class Child:
         """Returns the time since it was started."""
         deadline = time.monotonic() + seconds
         while not condition():
-            if not self._sample() or time.monotonic() > deadline:
+            if (not self._sample() and not condition()) or time.monotonic() > deadline:
                 raise BenchmarkError(f"{self.process.args} ended or hung with work left.")
         return time.perf_counter() - self._started_s
 

@@ -242,7 +242,7 @@ public class StreamsCounters {
     settings.put("state.dir", job.get("folder").asText());
     settings.put("processing.guarantee", "exactly_once_v2");
     settings.put("commit.interval.ms", 10_000);
-    settings.put("statestore.cache.max.bytes", Long.getLong("cache", 256) << 20);
+    settings.put("statestore.cache.max.bytes", 256L << 20);
     settings.put("rocksdb.config.setter", Roomy.class);
     settings.put("producer.transaction.timeout.ms", 600_000);
     settings.put("producer.batch.size", 1 << 19);
