@@ -20,7 +20,7 @@ from benchmarks.timing import cell, print_rows
 
 NAMES = (
     *("streaming", "embeddings", "logistic", "serving", "retrieval"),
-    *("freshness", "pipeline", "hogwild", "width", "scale"),
+    *("freshness", "pipeline", "hogwild", "width", "scale", "long_run"),
 )
 
 
@@ -80,7 +80,7 @@ def run(name: str, benchmark: Benchmark, only: list[str] | None, write: bool) ->
 
 
 def run_one(name: str) -> list[str]:
-    kind = getattr(import_module(f"benchmarks.{name}"), name.title())
+    kind = getattr(import_module(f"benchmarks.{name}"), name.title().replace("_", ""))
     options = parser_of(kind).parse_args()
     given = {size.name: getattr(options, size.name) for size in fields(kind)}
     sizes = {size: value for size, value in given.items() if value is not None}

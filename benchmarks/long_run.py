@@ -1,43 +1,44 @@
 """Memory, disk and retraining time over a long simulated run with retention on.
 
-    python benchmarks/long_run.py [--impressions N] [--days D] [--keep-all]
-
-One writer takes the whole run, as a worker would, and a trainer runs in a process of its own after
-each period. The log is kept for one period of 30 days, and the half-life is short enough that keys
-fade within it. Memory is what the writer has resident at the end of a period.
+One writer takes the whole run, as a worker would, and a trainer runs in a process of its own at each
+measurement. The log is kept for 30 days, and the half-life is short enough that keys fade within
+that. Memory is what the writer has resident.
 """
 
-import argparse
-import os
 import time
+from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from multiprocessing import get_context
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from typing import Any, ClassVar
 
-from timing import clickloom, print_rows
+import psutil
 
-from clickloom_featurestore.log.manifest import MANIFEST
+from benchmarks.benchmark import Benchmark, Cases
+from benchmarks.timing import Row, clickloom
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.project import Project
+from clickloom_workers.allocators import reuse_freed_memory
 from clickloom_workers.pipeline import open_pipeline
 from clickloom_workers.reading.files import FileSource
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
-from clickloom_workers.simulator.traffic import START
 
-PERIOD_DAYS = 30
+START = datetime(2023, 1, 1, tzinfo=UTC)
+MEASUREMENTS = 8
 SETTINGS = """
-retention.log = "{retention}"
-train.window = "{period}d"
-counters.half_life = "{half_life}d"
+retention.log = "30d"
+train.window = "30d"
+counters.half_life = "3d"
 counters.memory = "32MiB"
 join.memory = "24MiB"
 """
 
 
 def simulate(impressions: int, days: int, path: Path) -> None:
-    write_events(Market(impressions, seed=1, days=days), path)
+    write_events(Market(impressions, seed=100, days=days, start=START), path)
 
 
 def mebibytes(*folders: Path) -> float:
@@ -45,59 +46,47 @@ def mebibytes(*folders: Path) -> float:
     return sum(path.stat().st_blocks for path in paths) / 2048
 
 
-def measure(project: Project, day: float, writer_s: float) -> dict:
-    resident_pages = int(Path("/proc/self/statm").read_text().split()[1])
+def measure(project: Project, day: float, writer_s: float) -> Row:
     return {
-        "day": round(day),
-        "impressions": project.manifest().tallies.impressions,
-        "writer MiB": resident_pages * os.sysconf("SC_PAGE_SIZE") / 2**20,
-        "log and base MiB": mebibytes(project.log),
-        "stores MiB": mebibytes(project.counters, project.ledger, project.catalogue),
-        "matrix MiB": mebibytes(project.matrix),
-        "manifest KiB": (project.log / MANIFEST).stat().st_size / 1024,
-        "writer CPU s": writer_s,
-        "train CPU s": clickloom(project.folder, "train").cpu_s,
+        "Day": round(day),
+        "Writer's memory, MiB": psutil.Process().memory_info().rss / 2**20,
+        "Log and base, MiB": mebibytes(project.log),
+        "Stores, MiB": mebibytes(project.counters, project.ledger, project.catalogue),
+        "Matrix, MiB": mebibytes(project.matrix),
+        "Writer's CPU, s": writer_s,
+        "Trainer's CPU, s": clickloom(project.folder, "train").cpu_s,
     }
 
 
-def run(project: Project, events: Path, period_days: float) -> list[dict]:
-    rows: list[dict] = []
-    with (
-        project.writer_lock(),
-        project.scratch() as scratch,
-        FileSource([str(events)], project.settings, {}, scratch) as source,
-        open_pipeline(project) as pipeline,
-    ):
-        started_s = time.process_time()
-        for batch in source:
-            pipeline.process(batch)
-            day = (batch.watermark_us / 1e6 - START.timestamp()) / 86_400
-            if day >= (len(rows) + 0.999) * period_days:
-                pipeline.close_windows(END_OF_TIME_US)
-                pipeline.drain()
-                rows.append(measure(project, day, time.process_time() - started_s))
-                started_s = time.process_time()
-    return rows
+@dataclass
+class LongRun(Benchmark):
+    impressions: int = 1_000_000
+    days: int = 720
+    TRIAL: ClassVar[dict[str, Any]] = {"impressions": 150_000, "days": 80}
 
+    def cases(self) -> Cases:
+        return {"retention": self._run}
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--impressions", type=int, default=500_000)
-    parser.add_argument("--days", type=int, default=300)
-    parser.add_argument("--keep-all", action="store_true", help="turn retention off, to compare")
-    options = parser.parse_args()
-    period = PERIOD_DAYS
-    with TemporaryDirectory() as name:
-        folder = Path(name)
-        retention = "none" if options.keep_all else f"{period}d"
-        settings = SETTINGS.format(retention=retention, period=period, half_life=period / 10)
-        (folder / "clickloom.toml").write_text(settings)
-        events = folder / "events.jsonl"
+    def _run(self) -> Iterator[Row]:
+        reuse_freed_memory()
+        folder = self.new_folder()
+        (folder / "clickloom.toml").write_text(SETTINGS)
+        project, events = Project.open(folder), folder / "events.jsonl"
         # In another process, so that its memory is not taken for the writer's.
         with ProcessPoolExecutor(1, get_context("spawn")) as apart:
-            apart.submit(simulate, options.impressions, options.days, events).result()
-        print_rows(run(Project.open(folder), events, period))
-
-
-if __name__ == "__main__":
-    main()
+            apart.submit(simulate, self.impressions, self.days, events).result()
+        with (
+            project.writer_lock(),
+            project.scratch() as scratch,
+            FileSource([str(events)], project.settings, {}, scratch) as source,
+            open_pipeline(project) as pipeline,
+        ):
+            measured, started_s = 0, time.process_time()
+            for batch in source:
+                pipeline.process(batch)
+                day = (batch.watermark_us / 1e6 - START.timestamp()) / 86_400
+                if day >= (measured + 0.999) * self.days / MEASUREMENTS:
+                    pipeline.close_windows(END_OF_TIME_US)
+                    pipeline.drain()
+                    yield measure(project, day, time.process_time() - started_s)
+                    measured, started_s = measured + 1, time.process_time()

@@ -27,7 +27,6 @@ from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-from clickloom_models.strings import Strings
 from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
 
@@ -185,7 +184,7 @@ class History:
 
 
 def _text_features(rows: pl.DataFrame) -> Array:
-    urls = TextColumn.of(Strings.of_column(rows["url"]))
+    urls = TextColumn.of_column(rows["url"])
     logged = rows.select(SIMILARITY_FEATURES).to_numpy().T
     return np.concatenate((logged, lexical_features(AdTexts.of_frame(rows), urls)))
 

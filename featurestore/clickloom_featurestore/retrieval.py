@@ -30,7 +30,6 @@ from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.embedding.word_vectors import WordVectors
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array, kernel, prefetch, step
-from clickloom_models.strings import Strings
 from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
 from clickloom_models.units import Size
@@ -76,7 +75,7 @@ def _read_texts(only: Selection, rows: pl.DataFrame, values: Array) -> AdTexts:
     """Fills in the lexical features too."""
     texts = AdTexts.of_frame(rows)
     if only.lexical:
-        urls = TextColumn.of(Strings.of_column(rows["url"]))
+        urls = TextColumn.of_column(rows["url"])
         values[only.lexical] = lexical_features(texts, urls)
     return texts
 

@@ -31,7 +31,8 @@ class Strings(NamedTuple):
         if column.null_count() == len(column):
             offsets = np.frombuffer(bytes(8 * len(column) + 8), np.int64)
             return cls(offsets, np.frombuffer(b"", np.uint8))
-        array = column.fill_null("").to_arrow(compat_level=pl.CompatLevel.oldest())
+        filled = column.fill_null("") if column.null_count() else column
+        array = filled.to_arrow(compat_level=pl.CompatLevel.oldest())
         _, bounds, data = (memoryview(buffer or b"").toreadonly() for buffer in array.buffers())
         offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
         return cls(offsets, np.frombuffer(data, np.uint8))
