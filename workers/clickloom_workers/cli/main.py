@@ -87,7 +87,6 @@ for command in (
 
 def main() -> None:
     reuse_freed_memory()
-    reuse_freed_memory()
     configure_logs()
     atexit.register(gc.freeze)  # or Python ends by searching numba's many objects for garbage
     try:
