@@ -1,8 +1,8 @@
 """Memory, disk and retraining time over a long simulated run with retention on.
 
-One writer takes the whole run, as a worker would, and a trainer runs in a process of its own at each
-measurement. The log is kept for 30 days, and the half-life is short enough that keys fade within
-that. Memory is what the writer has resident.
+One writer takes the whole run, as a worker would, and a trainer runs in a process of its own at
+each measurement. The log is kept for 30 days, and the half-life is short enough that keys fade
+within that. Memory is what the writer has resident.
 """
 
 import time
