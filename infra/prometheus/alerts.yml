@@ -37,6 +37,14 @@ groups:
         for: 2m
         labels: {severity: critical}
         annotations: {summary: The Kafka brokers do not answer.}
+      - alert: ClickloomTransactionHanging
+        expr: clickloom_open_transaction_seconds > 600
+        labels: {severity: critical}
+        annotations: {summary: An open Kafka transaction holds back a topic. `clickloom status` says what to do.}
+      - alert: ClickloomInputLost
+        expr: clickloom_lost_messages > 0
+        labels: {severity: critical}
+        annotations: {summary: Input never reached this replica. `clickloom status` says how to bring it back.}
       - alert: ClickloomClickStreamDown
         expr: clickloom_click_stream_down == 1
         for: 2m

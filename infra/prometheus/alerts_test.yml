@@ -139,6 +139,24 @@ tests:
           - {labels: '{alertname="ClickloomTableTooSmall"}', value: 1}
           - {labels: '{alertname="ClickloomDiskLow"}', value: 1}
 
+  - name: a transaction hangs, and aborting it loses input
+    interval: 1m
+    input_series:
+      - {series: 'clickloom_open_transaction_seconds{topic="clicks"}', values: 0+60x15 stale}
+      - {series: 'clickloom_lost_messages', values: 0x15 40x5}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: []
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 12m
+        exp_samples:
+          - {labels: '{alertname="ClickloomTransactionHanging"}', value: 1}
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="ClickloomInputLost"}', value: 1}
+
   - name: a bad model that two processes report alerts once
     interval: 1m
     input_series:

@@ -47,6 +47,7 @@ def test_every_metric_and_label_that_a_rule_names_is_exported(broker, healthy, t
     ):
         timed(None)
         parts = {"lag": {"clicks": 3}, "tables": {"counters": TableUse(3, 2, 1)}}
+        parts |= {"transactions_s": {"clicks": 5.0}, "lost": 0}
         write_heartbeat(project, Heartbeat(time_s=time.time(), state="running", **parts))
         text = generate_latest(registry).decode()
     promtool("check", "metrics", text=text)
