@@ -11,10 +11,12 @@ import polars as pl
 import pytest
 
 from clickloom_featurestore.history import open_history
+from clickloom_featurestore.keys import hash_text
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.registry import Registry
 from clickloom_models.click.fit import ClickFitter
+from clickloom_models.hashing import combine_each
 from clickloom_models.metrics import log_loss
 from clickloom_workers.pipeline import open_pipeline
 from clickloom_workers.simulator.traffic import START
@@ -24,6 +26,7 @@ from clickloom_workers.training.job import train
 from clickloom_workers.training.live import live_model, served_model
 from clickloom_workers.training.sample import draw_sample, plan_sample
 from clickloom_workers.training.scoring import score_live
+from clickloom_workers.upkeep.forget import forget
 from tests.conftest import clickloom
 from tests.workers.training.conftest import DAY_US, IS_CLICK, QUICK, START_US, copied, days, feed
 
@@ -130,11 +133,49 @@ def test_rows_that_the_live_model_was_fitted_to_never_judge_it(whole, tmp_path, 
     assert train(project).held_out_rows == first.held_out_rows
 
 
-@pytest.mark.parametrize("file", ["model.npz", "card.json"])
-def test_damaged_live_model_is_replaced(early, tmp_path, file):
+def test_damaged_live_model_is_replaced(early, tmp_path):
     project = copied(early, tmp_path / "p")
-    (project.models / "1" / file).write_bytes(b"damaged")
+    (project.models / "1" / "model.npz").write_bytes(b"damaged")
     assert train(project).version == 2
+
+
+def test_live_model_with_a_damaged_card_is_not_scored_and_must_be_beaten(whole, tmp_path):
+    project = copied(whole, tmp_path / "p", {"model.exclude": ["*_*"]})
+    (project.models / "1" / "card.json").write_bytes(b"damaged")
+    result = train(project)
+    assert (result.outcome, result.version) == ("kept", 1) and "at least as good" in result.reason
+    assert not read_health(project).quality and live_model(project) is None
+    assert train(copied(project, tmp_path / "q")).version == 2
+
+
+def test_stray_timestamp_does_not_empty_the_window(whole, events, tmp_path):
+    project = copied(whole, tmp_path / "p")
+    stray = events.head(1).with_columns(
+        pl.col("timestamp") + pl.duration(days=300), impression_id=pl.lit("stray")
+    )
+    feed(project, stray)
+    result = train(project)
+    assert result.published and result.rows + result.held_out_rows == 24_001
+
+
+def holds(project, user):
+    keys = combine_each(np.full(8, hash_text(user), np.uint64), np.arange(1, 9, dtype=np.uint64))
+    return np.isin(keys, served_model(project).model.encoder.measures.history.keys).any()
+
+
+def test_forgotten_person_leaves_the_live_model_at_the_next_run(early, events, tmp_path):
+    project, user = copied(early, tmp_path / "p"), events.head(2000)["user_id"].drop_nulls()[-1]
+    forget(project, [user])
+    assert holds(project, user)
+    unfit = train(copied(project, tmp_path / "q", {"train.min_clicks": 10**9}))
+    assert unfit.exit_code == 3 and "may still hold" in unfit.reason
+    first = train(project)
+    assert first.published and "may still hold" not in first.reason and not holds(project, user)
+    assert train(project).outcome == "kept"
+    Registry(project.models).pin(1)
+    assert "Model 1 is from before" in train(project).reason
+    Registry(project.models).unpin()
+    assert train(project).published and not holds(project, user)
 
 
 def test_dead_click_stream_publishes_nothing_and_poisons_nothing(early, events, tmp_path):

@@ -3,6 +3,7 @@ import pytest
 
 from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.registry import Registry
+from clickloom_featurestore.selection import Selection
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.ingest import ingest
@@ -102,8 +103,12 @@ def test_running_reader_does_not_go_on_with_a_model_that_nothing_replaced(
     ingest(project := make_project({"model.trees": 0}), [market_file])
     assert train(project).published
     reader, keys = OnlineReader(project), KEYS | {"user_id": ["u"]}
-    reader.read(keys)
+    only = Selection.of(project.settings, ["prediction"])
+
+    def predicted():
+        return reader.read(keys, only=only).values[only.prediction][0, 0]
+
+    assert 0 < predicted() < 1
     project = new_project(project.folder, {"train.min_clicks": 10**9})
     assert "Too little data" in rebuild(project, embedding=True).model
-    with pytest.raises(ClickloomError, match="Restart it"):
-        reader.read(keys)
+    wait_until(lambda: np.isnan(predicted()))

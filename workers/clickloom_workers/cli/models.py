@@ -1,6 +1,5 @@
 """The `models` commands, over the registry."""
 
-from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
 import click
@@ -30,10 +29,6 @@ def _registry() -> "Registry":
     return Registry(open_project().models)
 
 
-def _moment(time_us: float) -> str:
-    return f"{datetime.fromtimestamp(time_us / 1e6, UTC):%Y-%m-%d %H:%M} UTC"
-
-
 def _show_live(registry: "Registry", as_json: bool) -> None:
     live, pinned = registry.live_version(), registry.pinned()
     if as_json:
@@ -50,6 +45,8 @@ def _show_live(registry: "Registry", as_json: bool) -> None:
 @JSON
 def list_(as_json: bool) -> None:
     """Show the versions that are kept, with their held-out quality."""
+    from clickloom_workers.monitoring.checks import moment
+
     registry, cards = _registry(), []
     for version in registry.versions():
         try:
@@ -64,7 +61,7 @@ def list_(as_json: bool) -> None:
         (
             card.version,
             "live" if card.version == live else "",
-            _moment(card.created.timestamp() * 1e6),
+            moment(card.created.timestamp() * 1e6),
             card.data.rows,
             *map(card.metrics.get, _MEASURES),
         )
@@ -83,6 +80,8 @@ def show(version: int | None, as_json: bool) -> None:
 
     By default it is the live one.
     """
+    from clickloom_workers.monitoring.checks import moment
+
     registry = _registry()
     live = registry.live_version()
     if (version := live if version is None else version) is None:
@@ -94,10 +93,10 @@ def show(version: int | None, as_json: bool) -> None:
     facts = {
         "version": version,
         "live": version == live,
-        "published": _moment(card.created.timestamp() * 1e6),
+        "published": moment(card.created.timestamp() * 1e6),
         "fitted to": f"{card.data.rows:,} impressions with {card.data.clicks:,} clicks",
-        "from": _moment(card.data.first_us),
-        "until": _moment(card.data.last_us),
+        "from": moment(card.data.first_us),
+        "until": moment(card.data.last_us),
     }
     measures = {name.replace("_", " "): value for name, value in card.metrics.items()}
     settings = {

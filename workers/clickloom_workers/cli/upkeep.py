@@ -86,5 +86,6 @@ def forget(user_id: tuple[str, ...], as_json: bool) -> None:
     else:
         say(
             f"Stripped {forgotten.impressions:,} impressions, and deleted {forgotten.counters:,} "
-            f"counters and {forgotten.dead_letters:,} dead letters. Back up again to reach backups."
+            f"counters and {forgotten.dead_letters:,} dead letters. "
+            "Run `clickloom train` to reach the live model, and back up again to reach backups."
         )

@@ -17,7 +17,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 from clickloom_models.text.tokens import AdTexts
 from clickloom_workers.stages.stretches import is_labelled
-from clickloom_workers.training.sample import Sample, plan_sample
+from clickloom_workers.training.sample import Sample, plan_since
 
 _LEAST_CLICKS = 10
 _TIMES = 1 << 18  # that the cuts are estimated from
@@ -71,7 +71,7 @@ class Split:
         Those are float32 [feature, row], for the training rows and then the test rows.
         """
         settings = self.history.project.settings
-        plan = plan_sample(self.history, self.labels, self.labels.closed_us - self.train_us)
+        plan = plan_since(self.history, self.labels, self.train_us)
         top_only = settings.train.positions == "top"
         found = {name: [np.empty((len(SIMILARITY_FEATURES), 0), np.float32)] for name in embeddings}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import datetime
+from datetime import UTC, datetime
 from pathlib import Path
 
 import msgspec
@@ -45,6 +45,7 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     runs: tuple[Run, ...] = ()
     quality: tuple[LiveQuality, ...] = ()
+    forgotten: datetime | None = None  # when `forget` last ran
 
 
 def _folder(project: Project) -> Path:
@@ -60,6 +61,12 @@ def record(project: Project, entry: Run | LiveQuality) -> None:
     """The caller holds the trainer's lock."""
     health, name = read_health(project), "runs" if isinstance(entry, Run) else "quality"
     health = msgspec.structs.replace(health, **{name: (*getattr(health, name), entry)[-_KEPT:]})
+    write_record(_folder(project) / "health.json", health)
+
+
+def record_forgetting(project: Project) -> None:
+    _folder(project).mkdir(exist_ok=True)
+    health = msgspec.structs.replace(read_health(project), forgotten=datetime.now(UTC))
     write_record(_folder(project) / "health.json", health)
 
 

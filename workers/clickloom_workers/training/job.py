@@ -7,19 +7,23 @@ import msgspec
 from msgspec.structs import replace
 
 from clickloom_featurestore.history import open_history
-from clickloom_featurestore.labels import Stretch, read_labels
-from clickloom_featurestore.log.reader import Log
-from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
+from clickloom_featurestore.labels import Stretch, click_outage, read_labels
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import DataRange, Registry
 from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.stages.stretches import MINUTE_US
+from clickloom_workers.monitoring.checks import moment
 from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import Run, record, trainer_lock
-from clickloom_workers.training.live import Live, keep_candidate, served_model, to_judge
+from clickloom_workers.training.live import (
+    Live,
+    holds_forgotten,
+    keep_candidate,
+    served_model,
+    to_judge,
+)
 from clickloom_workers.training.result import TrainResult
 from clickloom_workers.training.sample import Progress, Sample, plan_sample
 from clickloom_workers.training.scoring import measures, score_sample
@@ -30,7 +34,7 @@ def train(project: Project, on_progress: Progress = lambda done, total: None) ->
     with trainer_lock(project):
         started_s, result, failure = time.monotonic(), None, "interrupted"
         try:
-            result = _train(project, on_progress)
+            result = _noting_forgotten(project, _train(project, on_progress))
             return result
         except Exception as error:
             failure = str(error) or type(error).__name__
@@ -49,17 +53,17 @@ def _train(project: Project, on_progress: Progress) -> TrainResult:
     settings, labels, live = project.settings.train, read_labels(project), served_model(project)
     result = TrainResult(outcome="unfit", version=live.version if live else None, reason="")
     with open_history(project) as history:
-        if labels.outage and not _is_cut_short(labels.outage, history.log):
-            return replace(result, reason=_no_clicks(labels.outage))
+        if outage := click_outage(labels, history.log.manifest):
+            return replace(result, reason=_no_clicks(outage))
         sample = draw_window(history, plan_sample(history, labels, settings.window.us), on_progress)
     if live:
         score_sample(project, live, sample)
-        live = to_judge(project, live)
+        live = None if holds_forgotten(project, live.version) else to_judge(project, live)
     if (clicks := int(sample.clicked.sum())) < settings.min_clicks:
         reason = (
-            f"Too little data: train.window holds {len(sample):,} impressions whose join.window "
+            f"Too little data: there are {len(sample):,} impressions whose join.window "
             f"has closed, with {clicks:,} clicks, and train.min_clicks is {settings.min_clicks:,}. "
-            "Ingest more events, wait for the worker, or widen train.window to reach older ones."
+            "Ingest more events, or wait for the worker."
         )
         return replace(result, reason=reason)
     held = sample.since(max(gate.held_out_from(sample), live.unseen_us if live else 0))
@@ -67,6 +71,14 @@ def _train(project: Project, on_progress: Progress) -> TrainResult:
         reason = f"Too few clicks have come since model {live.version} was fitted to judge another."
         return replace(result, outcome="kept", reason=reason)
     return _fit_and_judge(project, sample, held, live, result)
+
+
+def _noting_forgotten(project: Project, result: TrainResult) -> TrainResult:
+    version = Registry(project.models).live_version() if result.published else result.version
+    if version is None or not holds_forgotten(project, version):
+        return result
+    note = f"Model {version} is from before the last `forget`, and may still hold those people."
+    return replace(result, reason=f"{result.reason} {note}")
 
 
 def _fit_and_judge(
@@ -120,20 +132,10 @@ def _publish(
     return version
 
 
-def _is_cut_short(stretch: Stretch, log: Log) -> bool:
-    """Whether clicks came until the log's last minute, and it ends before that minute's own."""
-    shown_us, clicked_us = (
-        max((segment.max_us for segment in log.manifest.table(table).segments), default=0)
-        for table in (IMPRESSIONS, CLICKS)
-    )
-    return shown_us - 2 * MINUTE_US < stretch.start_us <= clicked_us
-
-
 def _no_clicks(outage: Stretch) -> str:
-    since = datetime.fromtimestamp(outage.start_us / 1e6, UTC)
     expected = f", where {outage.expected_clicks:,.0f} were due" if outage.expected_clicks else ""
     return (
-        f"The click stream has died or collapsed: since {since:%Y-%m-%d %H:%M} UTC, "
+        f"The click stream has died or collapsed: since {moment(outage.start_us)}, "
         f"{outage.impressions:,} impressions have had {outage.clicks:,} clicks{expected}. "
         "Check the source of clicks. Training resumes when they do."
     )

@@ -16,6 +16,7 @@ from clickloom_featurestore.registry import Registry
 from clickloom_models.click.archive import read_archive, write_archive
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.training.health import read_health
 
 _log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ _log = logging.getLogger(__name__)
 class Live:
     version: int
     model: ClickModel
-    unseen_us: int  # it was fitted to nothing from here on
+    unseen_us: int  # it was fitted to nothing from here on; 0 if its card is damaged
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,15 +40,24 @@ def served_model(project: Project) -> Live | None:
         return None
     try:
         return Live(*current, Registry(project.models).card(current[0]).data.last_us + 1)
-    except ClickloomError as error:  # without its card, no rows are known to be fair to it
+    except ClickloomError as error:  # It still serves, so a candidate must still beat it.
         _log.warning("%s", error)
-        return None
+        return Live(*current, 0)
+
+
+def holds_forgotten(project: Project, version: int) -> bool:
+    """Whether it may have been fitted to someone whom `forget` has removed since."""
+    if (forgotten := read_health(project).forgotten) is None:
+        return False
+    with suppress(ClickloomError):
+        return Registry(project.models).card(version).created <= forgotten
+    return True
 
 
 def live_model(project: Project) -> Live | None:
-    """The live version, to be judged on the newest rows."""
+    """The live version, to be judged on the newest rows, if any are known to be fair to it."""
     served = served_model(project)
-    return served and to_judge(project, served)
+    return to_judge(project, served) if served and served.unseen_us else None
 
 
 def to_judge(project: Project, served: Live) -> Live:

@@ -14,7 +14,7 @@ from clickloom_models.jit import Array
 from clickloom_workers.training.checkpoint import draw_newest
 from clickloom_workers.training.health import LiveQuality, read_health, record, trainer_lock
 from clickloom_workers.training.live import Live, served_model
-from clickloom_workers.training.sample import Sample, plan_sample
+from clickloom_workers.training.sample import Sample, plan_since
 
 _LEAST_CLICKS = 400  # so that chance moves calibration by about 5%
 _DRIFT_ROWS, _DRIFT_FEATURES = 5000, 10
@@ -30,17 +30,17 @@ def score_live(project: Project) -> LiveQuality | None:
     """Score and record the labels closed since the last score, or wait for more of them."""
     with trainer_lock(project):
         labels, live = read_labels(project), served_model(project)
-        if live is None or (unscored_us := labels.closed_us - _scored_until(project, live)) <= 0:
+        if live is None or (start_us := _scored_until(project, live)) >= labels.closed_us:
             return None
         with open_history(project) as history:
-            sample = draw_newest(history, plan_sample(history, labels, unscored_us))
+            sample = draw_newest(history, plan_since(history, labels, start_us))
         return score_sample(project, live, sample)
 
 
 def score_sample(project: Project, live: Live, sample: Sample) -> LiveQuality | None:
     """The caller holds the trainer's lock."""
     sample = sample.since(_scored_until(project, live))
-    if sample.clicked.sum() < _LEAST_CLICKS:
+    if not live.unseen_us or sample.clicked.sum() < _LEAST_CLICKS:
         return None
     quality = LiveQuality(
         version=live.version,

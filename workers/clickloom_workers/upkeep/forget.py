@@ -31,7 +31,7 @@ from clickloom_featurestore.swap import swap_in
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-from clickloom_workers.training.health import trainer_lock
+from clickloom_workers.training.health import record_forgetting, trainer_lock
 from clickloom_workers.upkeep.base import (
     OWNERS,
     new_base_name,
@@ -72,7 +72,7 @@ def forget(project: Project, user_ids: Sequence[str]) -> Forgotten:
             profiles.compact()
         for untouched in (copy.matrix, copy.models):
             shutil.rmtree(untouched, ignore_errors=True)
-        (copy.state / "training").mkdir(exist_ok=True)  # with no checkpoint
+        record_forgetting(copy)  # in a folder with no checkpoint and no stand-in
         swap_in(project.state, copy.state)
     return Forgotten(len(rows), letters, counters)
 

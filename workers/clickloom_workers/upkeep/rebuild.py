@@ -88,18 +88,16 @@ def rebuild(
                 _recount_profiles(copy, writer.log)
         _recount(copy, on_progress)
         recover(copy)
-        model, must_restart = None, bool(changed)
+        model = None
         if (embedding or not _only_adds(old, settings)) and Registry(copy.models).live_version():
             Registry(copy.models).withdraw()
-            result = train(copy, on_progress)
-            model = result.reason
-            must_restart |= not result.published  # or a reader would keep the withdrawn model
+            model = train(copy, on_progress).reason
         else:
             shutil.rmtree(copy.models, ignore_errors=True)
         if not embedding:
             shutil.rmtree(copy.matrix)
         shutil.rmtree(copy.state / "scratch", ignore_errors=True)
-        swap_in(project.state, copy.state, reshaped=must_restart)
+        swap_in(project.state, copy.state, reshaped=bool(changed))
     return Rebuilt(changed, embedding, model)
 
 
