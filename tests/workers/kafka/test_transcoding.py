@@ -2,6 +2,7 @@
 
 import json
 import random
+import tracemalloc
 import uuid
 from base64 import b64encode
 from io import BytesIO
@@ -148,3 +149,30 @@ def test_damaged_message_is_declined_or_reads_as_the_library_reads_it(format, co
     pairs = [(text, reader.one(each)) for text, each in zip(texts, payloads, strict=True) if text]
     assert count / 10 < len(pairs) < count * 0.9
     assert outcome([ours for ours, _ in pairs]) == outcome([theirs for _, theirs in pairs])
+
+
+def test_avro_map_as_the_whole_message_keeps_its_fractions():
+    schema = {"type": "map", "values": ["string", "double"]}
+    fastavro.schemaless_writer(stream := BytesIO(), schema, sent := {"ad_id": "a", "age": 34.5})
+    reader = AvroToJson(Schema(json.dumps(schema)), {}, LAYOUT)
+    (text,) = reader.usual([stream.getvalue()])
+    assert json.loads(text or reader.one(stream.getvalue())) == sent
+
+
+def test_large_schema_takes_no_memory_for_each_message():
+    symbols = [f"symbol_{at:040}" for at in range(10_000)]
+    schema = record("Page", geo={"type": "enum", "name": "Geo", "symbols": symbols})
+    reader = AvroToJson(Schema(json.dumps(schema)), {}, layout_of(settings_with()))
+    reader.usual([b"\2"])
+    tracemalloc.start()
+    texts, peak = reader.usual([b"\2"] * 2000), tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert {json.loads(text)["geo"] for text in texts} == {symbols[1]}
+    assert peak < 16 << 20
+
+
+@pytest.mark.parametrize("index", [b"\x7e", b"\xff" * 4 + b"\x0f", b"\xff" * 10 + b"\x01"])
+def test_protobuf_index_of_no_message_is_declined_alone(index):
+    reader, write, _ = protobuf(random.Random(0))
+    declined, text = reader.usual([b"\2" + index, write(34)])
+    assert text and not declined

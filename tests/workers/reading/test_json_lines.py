@@ -21,6 +21,7 @@ def read(records, **input_settings):
         (b"1.7723592E9", "1772359200"),
         (b"1e-7", "0.0000001"),
         (b"1.2345678901234568E18", "1.2345678901234568e+18"),
+        (b"-1.2345678901234568E18", "-1.2345678901234568e+18"),
         (b"false", "false"),
         (rb'"\u00e9\u6771\/\t\\"', "é東/\t\\"),
         (rb'[ "\u00e9\"",1.50,NaN,{"k" :[ ]}]', '["é\\"", 1.5, null, {"k": []}]'),
@@ -65,3 +66,9 @@ def test_texts_of_any_length_read_as_written(ascii_only):
     records = [json.dumps({"query": q, "title": t}, ensure_ascii=ascii_only) for q, t in pairs]
     columns = read(map(str.encode, records)).columns
     assert (list(columns["query"]), list(columns["title"])) == (texts[::2], texts[1::2])
+
+
+@pytest.mark.parametrize("ad", [None, {}, {"unread": 1}, {"ad_id": None}])
+def test_ads_with_no_value_at_all_are_counted(ad):
+    records = read([{"ads": [ad, ad]}, {}])
+    assert (list(records.ad_counts), list(records.ads["ad_id"])) == ([2, -1], [None, None])

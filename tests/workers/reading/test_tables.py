@@ -171,7 +171,7 @@ def test_files_joined_with_their_columns_in_another_order_are_refused(tmp_path):
         read_bytes(tmp_path, table() + table(names=swapped))
 
 
-@pytest.mark.parametrize("rounded", ["1.23457E+18", "1,23457E+18", "1e+16"])
+@pytest.mark.parametrize("rounded", ["1.23457E+18", "1,23457E+18", "1e+16", "-1.23457E+18"])
 def test_id_that_a_spreadsheet_rounded_is_rejected(tmp_path, rounded):
     outcome = read_bytes(tmp_path, table().replace("12345678901234567890", f'"{rounded}"'))
     assert outcome.causes == ["id has lost digits"]

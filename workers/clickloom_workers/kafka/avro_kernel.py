@@ -53,7 +53,7 @@ def avro_kernel(
             return program.link(union, [(0, add(each, keys, want), b"") for each in type])
         type = named.get(type, {"type": type}) if isinstance(type, str) else type
         kind = type["type"]
-        if want is Want.PARTS and keys:
+        if want is Want.PARTS and (keys or kind != "record"):
             offers = {"record": Use.KEYS, "array": Use.ITEMS}.get(kind, Use.TEXT)
             want = program.want(keys, offers)
         if kind in ("array", "map"):

@@ -3,7 +3,6 @@
 from base64 import b64decode
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -42,10 +41,13 @@ class ProtobufToJson:
             except ValueError:
                 pass
         for indexes, places in groups.items():
-            with suppress(IndexError):
-                found = self._kernel_of(indexes)([payloads[at][len(indexes) :] for at in places])
-                for at, text in zip(places, found, strict=True):
-                    texts[at] = text
+            try:
+                transcode = self._kernel_of(indexes)
+            except IndexError:  # the file has no such message
+                continue
+            found = transcode([payloads[at][len(indexes) :] for at in places])
+            for at, text in zip(places, found, strict=True):
+                texts[at] = text
         return texts
 
     def one(self, payload: bytes) -> bytes:
@@ -138,6 +140,8 @@ def _message_path(payload: bytes) -> tuple[tuple[int, ...], int]:
     number = shift = 0
     for end, byte in enumerate(payload[:256], 1):
         number, shift = number | (byte & 127) << shift, shift + 7
+        if number >> 32:
+            raise ValueError("a message index is too large")
         if byte < 128:
             numbers.append(number >> 1)
             number = shift = 0

@@ -31,6 +31,8 @@ _ESCAPES = np.zeros(256, np.uint8)
 _ESCAPES[list(b'"\\\n\r')] = list(b'"\\nr')
 # For brackets, quotes and the digits of a number.
 _SLACK_BYTES = 32
+# Of a schema's names and symbols, what one message is given room for.
+_USUAL_TEXT_BYTES = 4096
 
 
 class Want(Enum):
@@ -78,7 +80,8 @@ class Program:
         def run(payloads: list[bytes]) -> list[bytes]:
             data = np.frombuffer(b"".join(payloads), np.uint8)
             stops = np.fromiter(map(len, payloads), np.int64, len(payloads)).cumsum()
-            room = 8 * len(data) + (len(text) + 2 * _SLACK_BYTES) * (len(payloads) + 1)
+            each = min(len(text), _USUAL_TEXT_BYTES) + 2 * _SLACK_BYTES
+            room = 8 * len(data) + 2 * len(text) + each * (len(payloads) + 1)
             out, bounds = np.empty(room, np.uint8), np.zeros(len(payloads) + 1, np.int64)
             kernel(data, stops, nodes, links, text, out, bounds)
             written = out[: bounds[-1]].tobytes()

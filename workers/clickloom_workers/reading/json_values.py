@@ -150,7 +150,8 @@ def _in_digits(written: str) -> str | None:
     number = float(written)
     if not math.isfinite(number):
         return None
-    return np.format_float_positional(number, trim="-") if number < 2**53 else f"{number:.16e}"
+    is_exact = abs(number) < 2**53
+    return np.format_float_positional(number, trim="-") if is_exact else f"{number:.16e}"
 
 
 @step

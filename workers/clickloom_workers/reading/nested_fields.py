@@ -50,7 +50,8 @@ class NestedFields:
                     _first_given([columns["ad_id"], bare]) if "ad_id" in columns else bare
                 )
             owner = _owners(lengths)
-            ads, first = pl.DataFrame(columns, height=len(owner)), counts[owner] < 0
+            columns = columns or {"ad_id": pl.Series(dtype=pl.String).clear(len(owner))}
+            ads, first = pl.DataFrame(columns), counts[owner] < 0
             parts.append(ads if first.all() else ads.filter(first))
             owners.append(owner[first])
             counts = np.where(counts < 0, lengths, counts)

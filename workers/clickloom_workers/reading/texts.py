@@ -20,7 +20,7 @@ _SPACE, _OPEN_LIST, _OPEN_OBJECT, _PLUS = b" [{+"
 # How the JSON parser renders an object or a list where text was expected.
 _NESTED = r'^(\{\}|\[\]|\{".*": .*\}|\[["{].*\]|\[\d+(, \d+)*\])$'
 # How a spreadsheet or a data frame writes a long number, without its last digits.
-_ROUNDED = r"^\d([.,]\d+)?[eE]\+\d\d$"
+_ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
 # The bytes that the UTF-8 of a space beyond ASCII can start with.
 _LATIN, _FIRST_WIDE, _LAST_WIDE = 0xC2, 0xE1, 0xE3
 
