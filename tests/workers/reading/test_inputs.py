@@ -6,6 +6,8 @@ from threading import Thread
 import pytest
 
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.reading.inputs import require_escaped_secret
+from clickloom_workers.upkeep.vault import open_vault
 from tests.workers.reading.samples import impression, lines, read
 
 
@@ -80,3 +82,19 @@ def test_object_store_url_is_read_and_its_secret_never_shown(tmp_path, monkeypat
     assert outcome.column("impression_id") == ["i1", "i2"]
     assert outcome.rejects[0]["place"] == "s3://logs/events line 3"
     assert "hunter2" not in str(refusal.value)
+
+
+@pytest.mark.parametrize("secret", ["hun/ter2", "12/hunter2", "hun?ter2", "hun#ter2", "hun[ter2"])
+def test_secret_that_would_end_the_host_is_refused_unshown(tmp_path, secret, monkeypatch):
+    monkeypatch.setattr("pyarrow.fs.FileSystem", None)  # nothing may be contacted
+    monkeypatch.setattr("clickloom_workers.upkeep.vault.Vault", None)
+    url = f"s3://key:{secret}@logs/events"
+    for use in (lambda: read(tmp_path, url), lambda: open_vault(url).__enter__()):
+        with pytest.raises(ClickloomError, match="Percent-encode") as refusal:
+            use()
+        assert "hun" not in str(refusal.value) and "ter2" not in str(refusal.value)
+
+
+def test_at_sign_in_a_path_is_no_secret():
+    for url in ("s3://key:a%2Fb@logs/a@b/c", "s3://logs/a:b/c@d", "hdfs://host:8020/a@b", "a:/b@c"):
+        assert require_escaped_secret(url) is None

@@ -17,6 +17,8 @@ import pyarrow as pa
 from clickloom_models.errors import ClickloomError
 
 URL = re.compile(r"[a-z][a-z0-9+]*://")
+# A password with a mark that ends a host's name. Outside S3, digits there are a port.
+_UNESCAPED_SECRET = re.compile(r"(?:s3://[^/?@]*:|[^/]*//[^/?@]*:(?!\d+/))[^@]*[][/?#*][^@]*@")
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,6 +71,7 @@ def _on_disk(pattern: str) -> list[Input]:
 def _in_store(url: str) -> list[Input]:
     from pyarrow import fs
 
+    require_escaped_secret(url)
     address, mark, options = url.partition("?")
     pattern = re.search(r"/([^/]*\*.*)", address)
     base = address[: pattern.start()] if pattern else address.rstrip("/")
@@ -99,6 +102,15 @@ def _matches(name: PurePosixPath, pattern: str) -> bool:
         return fnmatchcase(str(name), pattern.replace("**/", "*"))
     parts = PurePosixPath(pattern).parts
     return len(parts) <= len(name.parts) and all(map(fnmatchcase, name.parts, parts))
+
+
+def require_escaped_secret(path: str) -> None:
+    """Else a part of it is taken for the host and the rest for the path, and both are shown."""
+    if URL.match(path) and _UNESCAPED_SECRET.match(path):
+        raise ClickloomError(
+            f"The secret in the {path.partition(':')[0]}:// URL holds one of / ? # * [ ]. "
+            "Percent-encode it (%2F for /), or give the credentials in the environment."
+        )
 
 
 def without_secrets(path: str) -> str:

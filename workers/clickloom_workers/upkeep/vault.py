@@ -20,7 +20,7 @@ from pyarrow import fs
 
 from clickloom_featurestore.durable import decode_record, sync
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.inputs import URL, without_secrets
+from clickloom_workers.reading.inputs import URL, require_escaped_secret, without_secrets
 
 FORMAT = 1
 INDEX, FILES = "clickloom-backup.json", "clickloom-files"
@@ -120,6 +120,7 @@ class Vault:
 def open_vault(place: Path | str) -> Iterator[Vault]:
     """A failure in the block is reported without the credentials that a URL may hold."""
     place = str(place)
+    require_escaped_secret(place)
     try:
         yield Vault(place)
     except (OSError, pa.ArrowException) as error:
