@@ -131,6 +131,10 @@ class Serving(Benchmark):
             if row["Case"] == _INGESTING:
                 work = f"Online lookup of {row['Ads']} ads, median"
                 yield Goal(work, "Feast on Redis", _TARGETS[row["Ads"]], row["Ratio, median"])
+                if row["Ads"] == 20:
+                    yield Goal(
+                        "Online lookup of 20 ads, p99", "Feast on Redis", 10, row["Ratio, p99"]
+                    )
 
     def _lookups(self) -> Iterator[Row]:
         self.prepare()

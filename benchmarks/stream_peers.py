@@ -19,7 +19,15 @@ from infra.broker import Broker
 
 _PROBES = 100
 _STATISTICS = ("impressions", "clicks", "expected_clicks")
-_JAVA = ("java", "-Xms4g", "-Xmx4g", "-XX:+UseParallelGC", "-cp", PEERS / "jars/*")
+_JAVA = (
+    "java",
+    "-Xms4g",
+    "-Xmx4g",
+    "-XX:+UseParallelGC",
+    "-XX:+AlwaysPreTouch",
+    "-cp",
+    PEERS / "jars/*",
+)
 _FAUST_WORKER = ("-L", "uvloop", "worker", "--without-web", "-l", "error")
 _QUIET = "-Dorg.slf4j.simpleLogger.defaultLogLevel=error"
 

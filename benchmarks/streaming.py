@@ -12,6 +12,8 @@ from functools import cached_property, partial
 from threading import Event
 from typing import ClassVar, NamedTuple
 
+import numpy as np
+import polars as pl
 from confluent_kafka import OFFSET_BEGINNING, TopicPartition
 
 from benchmarks.benchmark import Benchmark, Cases, Found, Goal, progress
@@ -19,7 +21,10 @@ from benchmarks.inputs import compile_kernels, events, lines_of
 from benchmarks.stream_peers import FAUST, QUIX, STREAMS, Peer, our_counts, peer_cpu_s
 from benchmarks.timing import Cost, Row, clickloom, require_equal, started
 from benchmarks.topics import counted, fill, kafka_project
+from clickloom_featurestore.log.reader import open_log
+from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.matrix import MatrixReader
+from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.project import Project
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import open_consumer
@@ -51,6 +56,21 @@ def _role_cpu_s(project: Project, role: str, finished: Callable[[], object]) -> 
     with started(project.folder, "worker", "--cluster", "--role", role) as host:
         host.wait_for(finished, 600)
         return host.stop().cpu_s
+
+
+def _is_trained(project: Project) -> bool:
+    return MatrixReader(project.matrix).trained_until_us > project.manifest().newest_us - _HOUR_US
+
+
+def _require_counted(project: Project) -> None:
+    """The last ad's counter, against the decayed sum of its logged impressions."""
+    with open_log(project.log) as log:
+        shown, now_us = log.scan(IMPRESSIONS), log.manifest.newest_us
+        ad_id = shown.select(pl.last("ad_id")).collect().item()
+        times_us = shown.filter(ad_id=ad_id).select("time_us").collect().to_numpy()
+    expected = np.exp2((times_us - now_us) / project.settings.counters.half_life.us).sum()
+    found = OnlineReader(project).read({"ad_id": [ad_id]})
+    np.testing.assert_allclose(found.values[found.names.index("ad_impressions")], expected, 1e-6)
 
 
 @dataclass
@@ -150,6 +170,8 @@ class Streaming(Benchmark):
         tallies = project.manifest().tallies
         found = tallies.impressions, tallies.impressions + tallies.clicks + tallies.late_clicks
         require_equal("Impressions and events", found, (topic.impressions, topic.events))
+        require_equal("Trained to the last hour", _is_trained(project), True)
+        _require_counted(project)
         return project, cost
 
     def _embedded(self) -> Iterator[Row]:
@@ -199,8 +221,7 @@ class Streaming(Benchmark):
             return project.manifest().tallies == goal.tallies
 
         def trained() -> bool:
-            closed_us = goal.newest_us - _HOUR_US
-            return replicated(embed) and MatrixReader(embed.matrix).trained_until_us > closed_us
+            return replicated(embed) and _is_trained(embed)
 
         _role_cpu_s(embed, "embed", (embed.log / "manifest.json").exists)  # founds the cluster
         group = open_consumer(join.settings.kafka, Names.of(join.settings).join_group)
