@@ -1,6 +1,7 @@
 """How kernels are compiled, and the machine instructions that numba does not offer."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 import numba
@@ -18,8 +19,10 @@ _VECTOR_MATH = {"reassoc", "contract", "arcp", "nsz"}
 
 def kernel(function: _Function) -> _Function:
     """Compile a function over arrays, cached on disk and free of the GIL."""
-    options = {"cache": True, "nogil": True, "error_model": "numpy", "fastmath": _VECTOR_MATH}
-    return cast(_Function, numba.njit(**options)(function))
+    compiled = numba.njit(nogil=True, error_model="numpy", fastmath=_VECTOR_MATH)(function)
+    with suppress(RuntimeError):  # with no folder to write to, each process compiles it
+        compiled.enable_caching()
+    return cast(_Function, compiled)
 
 
 def step(function: _Function) -> _Function:

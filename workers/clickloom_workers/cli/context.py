@@ -23,7 +23,7 @@ def open_project() -> "Project":
 
 
 def stop_on_signals() -> Event:
-    """An event that SIGTERM or Ctrl-C sets. A second signal ends the process at once."""
+    """An event that SIGTERM, Ctrl-C or a closed terminal sets. The same again ends the process."""
     stop = Event()
 
     def request_stop(number: int, _: object) -> None:
@@ -32,4 +32,6 @@ def stop_on_signals() -> Event:
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, request_stop)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+        signal.signal(signal.SIGHUP, request_stop)
     return stop

@@ -72,7 +72,7 @@ def demo(folder: Path, impressions: int, as_json: bool) -> None:
     )
     print_table((list(ad.values()) for ad in page.ads), header)
     say(
-        f"\nModel {model.version}, on the newest impressions, which it was not fitted to: AUC "
+        f"\nModel {model.version}, on the newest impressions, before it was refitted to them: AUC "
         f"{shown(model.auc)}, log loss {shown(model.log_loss)}, predicted over observed clicks "
         f"{shown(model.calibration)}.\nIts charts are in {charts}.\n\nTry next:"
     )
