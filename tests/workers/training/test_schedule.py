@@ -36,13 +36,13 @@ def test_schedule_that_names_no_time_is_refused(kind, text):
 
 
 def test_failed_run_is_recorded_and_the_next_goes_ahead(whole, tmp_path, monkeypatch):
-    project, stop, fit = copied(whole, tmp_path / "p"), Event(), job.fit_click_model
+    project, stop, fit = copied(whole, tmp_path / "p"), Event(), job.ClickFitter
 
     def fail_once(*arguments, **options):
-        monkeypatch.setattr(job, "fit_click_model", fit)
+        monkeypatch.setattr(job, "ClickFitter", fit)
         raise MemoryError
 
-    monkeypatch.setattr(job, "fit_click_model", fail_once)
+    monkeypatch.setattr(job, "ClickFitter", fail_once)
     run_schedule(project, lambda now: now, stop, at_once=True, on_result=lambda _: stop.set())
     failed, passed = read_health(project).runs[-2:]
     assert failed.error == "MemoryError" and passed.result.published
