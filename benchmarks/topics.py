@@ -15,6 +15,7 @@ from clickloom_featurestore.project import Project
 from infra.broker import Broker
 
 _AT_ONCE = 50_000
+_BURST_S = 0.04
 
 
 def kafka_project(folder: Path, broker: Broker, topic: str, more: str = "") -> Project:
@@ -66,13 +67,14 @@ def fill(
 
 
 def feed(servers: str, topic: str, lines: Iterable[bytes], rate: float) -> None:
-    """Send `rate` lines a second."""
-    producer, started_s = _producer(servers), time.monotonic()
-    for number, line in enumerate(lines):
-        producer.produce(topic, line)
-        if number % 50 == 0:
-            producer.poll(0)
-            time.sleep(max(0, started_s + number / rate - time.monotonic()))
+    """Send `rate` lines a second, in bursts, to leave the cores to what is measured."""
+    producer, lines, sent = _producer(servers), iter(lines), 0
+    started_s = time.monotonic()
+    while some := list(islice(lines, max(round(rate * _BURST_S), 1))):
+        sent += len(some)
+        time.sleep(max(0, started_s + sent / rate - time.monotonic()))
+        deque(map(producer.produce, repeat(topic), some), maxlen=0)
+        producer.poll(0)
     _flush(producer)
 
 

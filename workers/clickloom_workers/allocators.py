@@ -4,11 +4,11 @@ import ctypes
 import os
 import sys
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def reuse_freed_memory() -> None:
-    """Else each batch's buffers are faulted in afresh, and each thread hoards its own.
+    """Else each batch's buffers are faulted in afresh.
 
     It holds for the whole process, so only the command line calls it, before Polars is imported.
     """
@@ -17,7 +17,6 @@ def reuse_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_M_TRIM_THRESHOLD, 128 << 20)
-        libc.mallopt(_M_ARENA_MAX, 2)
 
 
 def return_freed_memory() -> None:

@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
 
@@ -121,13 +121,16 @@ class Disk:
         values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
         return decode_cells(keys, values)[0]  # type: ignore[arg-type]
 
-    def write(self, cells: Array, position: dict[str, int]) -> None:
+    def write(
+        self, cells: Array, position: dict[str, int], rest: Callable[[], object] = lambda: None
+    ) -> None:
         """Replace these keys, which are nearly in order, and their log position in one step."""
         file = self._begin_file()
         file[_POSITION_KEY] = msgspec.json.encode(position)
         for keys, values in _pairs(cells):
             add_keys(self.filter, keys)
             deque(map(file.__setitem__, encode_keys(keys), values), maxlen=0)
+            rest()
         self._mapped.flush()  # the filter may hold too much, never too little
         self._ingest(file)
         self.position, self.is_empty = position, False

@@ -3,7 +3,9 @@
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import Self
 
 import numpy as np
@@ -19,6 +21,8 @@ MIN_TABLE_BYTES = 1 << 18
 # A restart replays the log from the last fold. These two bound that work.
 _FOLD_AFTER_SECONDS = 300
 _FOLD_AFTER_RESERVATIONS = 100_000_000
+# A fold holds the interpreter's lock. Unless it is waited for, it leaves gaps for the other threads.
+_FOLD_REST_SECONDS = 0.0005
 _KEPT_CELLS = SHARD_CELLS // 2  # of a shard, through an eviction
 _NO_KEYS = np.zeros(0, np.uint64)
 
@@ -67,6 +71,7 @@ class CellStore:
         self._scratch = scratch
         self._folder_thread = ThreadPoolExecutor(1, "fold")
         self._fold: Future[None] | None = None
+        self._hurry = Event()
         self._fold_time = time.monotonic()
         self._dirty_keys = self._reservations = 0
         self.lookups = self.evictions = self.cold_reads = 0
@@ -80,6 +85,7 @@ class CellStore:
             if failure is None and not self._scratch:
                 self.fold()
         finally:
+            self._hurry.set()
             self._folder_thread.shutdown()
             self.disk.close()
             if self._shared:
@@ -110,10 +116,10 @@ class CellStore:
             rows = self._try_reserve(keys, slots)
             if rows is not None:
                 return rows
-            # Each attempt gives up more: idle keys, then dirty ones too, then every key.
-            if attempt > 0:
-                self.fold()
-            elif self._is_crowded:
+            # Each attempt gives up more: idle keys, then those of a fold, then every key.
+            if attempt > 1 or (attempt == 1 and self._fold is None):
+                self._start_fold()
+            if attempt > 0 or self._is_crowded:
                 self._finish_fold()
             self._evict(_KEPT_CELLS if attempt < 2 else 0)
         raise ClickloomError(
@@ -170,10 +176,15 @@ class CellStore:
             dirty = np.empty(self.table.used.sum(), CELL)
             dirty = dirty[: kernels.take_dirty(self.table.cells, dirty)]
             self._dirty_keys = 0
-            self._fold = self._folder_thread.submit(self.disk.write, dirty, dict(self.position))
+            self._hurry.clear()
+            rest = partial(self._hurry.wait, _FOLD_REST_SECONDS)
+            self._fold = self._folder_thread.submit(
+                self.disk.write, dirty, dict(self.position), rest
+            )
 
     def _finish_fold(self) -> None:
         if self._fold is not None:
+            self._hurry.set()
             self._fold.result()
             self._fold = None
             if self._shared:
