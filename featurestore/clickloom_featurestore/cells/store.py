@@ -21,7 +21,7 @@ MIN_TABLE_BYTES = 1 << 18
 # A restart replays the log from the last fold. These two bound that work.
 _FOLD_AFTER_SECONDS = 300
 _FOLD_AFTER_RESERVATIONS = 100_000_000
-# A fold holds the interpreter's lock. Unless it is waited for, it leaves gaps for the other threads.
+# A fold holds the interpreter's lock. Unless it is waited for, it leaves gaps for other threads.
 _FOLD_REST_SECONDS = 0.0005
 _KEPT_CELLS = SHARD_CELLS // 2  # of a shard, through an eviction
 _NO_KEYS = np.zeros(0, np.uint64)
