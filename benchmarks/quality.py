@@ -1,6 +1,6 @@
 """How well the default model predicts, beside the paper's baseline, its peers and the truth.
 
-    python -m venv .cache/peers && .cache/peers/bin/pip install -r benchmarks/peers.txt
+    make peers
     .venv/bin/python benchmarks/quality.py ranklens FOLDER
     .venv/bin/python benchmarks/quality.py films FOLDER
     .venv/bin/python benchmarks/quality.py market
@@ -23,7 +23,7 @@ import numpy as np
 import polars as pl
 from films import Films
 from quality_oracle import oracles
-from timing import print_rows
+from timing import PEER_PYTHON, print_rows
 
 from clickloom_featurestore.config import make_settings
 from clickloom_featurestore.history import open_history
@@ -44,7 +44,6 @@ from clickloom_workers.training import gate
 from clickloom_workers.training.sample import Sample, plan_sample
 
 HERE = Path(__file__).resolve().parent
-PEER_PYTHON = HERE.parent / ".cache/peers/bin/python"
 RANKLENS_SPLIT_US, RANKLENS_CLICK_US = 1636994605_000_000, 5_000_000
 MOST_TEST_ROWS = 400_000
 ADDED_FAMILIES = ("ad_recent_*", "demographic_bid_term_*", "interests_advertiser_*")

@@ -241,7 +241,6 @@ def test_training(read, inside):
 
 def test_state(read, inside, tmp_path):
     ours = {BUCKET: (tmp_path / "bucket").as_uri(), "/mnt/backups": tmp_path / "backups"}
-    init_project(Path("new-project"))
     read("state.md", ours).to_the_end()
     assert "u1" in logged_impressions(Project.open(Path("new-project")))["user_id"]
     assert "u1" not in logged_impressions(inside)["user_id"]
