@@ -99,7 +99,7 @@ def test_backlog_of_pages_waits_for_ads_that_another_worker_reads(cluster, broke
     reference = Reference(events, whole.project.settings)
     wait_for(whole, reference)
     assert_log_matches(whole.project, reference)
-    assert whole.tallies.ads == sum(event["type"] == "ad" for event in events)
+    wait_until(lambda: whole.tallies.ads == sum(event["type"] == "ad" for event in events))
     slow.stop()
     assert len(members()) <= 1  # it has left the group, with no wait for its timeout
 
