@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable
 from itertools import accumulate
-from typing import NamedTuple, Self
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 import polars as pl
 
 from clickloom_models.jit import Array
+
+if TYPE_CHECKING:
+    import pyarrow as pa
 
 
 class Strings(NamedTuple):
@@ -32,7 +35,11 @@ class Strings(NamedTuple):
             offsets = np.frombuffer(bytes(8 * len(column) + 8), np.int64)
             return cls(offsets, np.frombuffer(b"", np.uint8))
         filled = column.fill_null("") if column.null_count() else column
-        array = filled.to_arrow(compat_level=pl.CompatLevel.oldest())
+        return cls.of_arrow(filled.to_arrow(compat_level=pl.CompatLevel.oldest()))
+
+    @classmethod
+    def of_arrow(cls, array: "pa.Array") -> Self:
+        """Over the buffers of an array with 64-bit offsets."""
         _, bounds, data = (memoryview(buffer or b"").toreadonly() for buffer in array.buffers())
         offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
         return cls(offsets, np.frombuffer(data, np.uint8))

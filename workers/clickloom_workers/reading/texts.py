@@ -52,9 +52,7 @@ def _arrow(column: pl.Series) -> pa.Array:
 
 def _strings(column: pl.Series | pa.Array) -> Strings:
     array = _arrow(column) if isinstance(column, pl.Series) else column.cast(pa.large_binary())
-    _, bounds, data = (memoryview(buffer or b"").toreadonly() for buffer in array.buffers())
-    offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)
-    return Strings(offsets, np.frombuffer(data, np.uint8))
+    return Strings.of_arrow(array)
 
 
 class Tidied(NamedTuple):
