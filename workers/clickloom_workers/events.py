@@ -56,6 +56,8 @@ class Batch:
     watermark_us: int = 0
     # Ad events that are sent ahead of their turn, and will be counted when that comes.
     previews: int = 0
+    # The source has caught up, so these events are awaited. Learning must not hold them back.
+    is_live: bool = False
 
     @property
     def is_empty(self) -> bool:

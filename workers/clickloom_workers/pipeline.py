@@ -3,7 +3,7 @@
 Each batch takes these steps. docs/architecture.md has the recovery from a crash after each.
 
 1. Join: the ledger and the catalogue change, in memory.
-2. Score: similarities come from a matrix that has learned all it may from earlier commits.
+2. Score: similarities come from a matrix trained on earlier commits. A replay waits for it.
 3. Commit: the facts, the join's after-images and the source's position become one manifest.
 4. Store and embed, beside the next batch's join: counters and matrix follow the log.
 """
@@ -32,6 +32,7 @@ from clickloom_workers.stages.store import Store
 from clickloom_workers.upkeep.retention import Retention
 
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
+_LIVE_LESSON_SECONDS = 1.0  # between two, as each has a fixed cost
 _MakeEmbed = Callable[[Project, ExitStack], Embed]
 
 MEMBERSHIP = "cluster"  # the source of a replica
@@ -57,6 +58,10 @@ class _Lane:
         self.wait()
         self._task = self._thread.submit(function, *arguments)
 
+    @property
+    def is_busy(self) -> bool:
+        return self._task is not None and not self._task.done()
+
     def wait(self) -> None:
         if self._task is not None:
             self._task.result()
@@ -73,6 +78,8 @@ class Pipeline:
         self._store = Store(project, resources, most_events)
         self._embed = embed(project, resources)
         self._storing, self._learning = _Lane("store", resources), _Lane("embed", resources)
+        self._lesson_s = 0.0
+        self._put_off_us: int | None = None  # a watermark that the embedding has not been given
         stores = *self._join.stores, self._store.cells
         self._retention = Retention(project, self._writer, *stores, self.drain)
         resources.callback(self._retention.close)
@@ -99,18 +106,26 @@ class Pipeline:
         else:
             self._storing.start(self._store.cells.fold_if_due)
             self._join.settle()
-        self.close_windows(batch.watermark_us)
+        self.close_windows(batch.watermark_us, is_live=batch.is_live)
 
-    def close_windows(self, watermark_us: int) -> None:
+    def close_windows(self, watermark_us: int, *, is_live: bool = False) -> None:
         self._retention.tend()
-        self._learning.start(self._embed.learn, watermark_us)
+        self._put_off_us = watermark_us
+        if not (is_live and (self._learning.is_busy or time.monotonic() < self._lesson_s)):
+            self._learn()
         if watermark_us == END_OF_TIME_US:
             self._retention.tend(wait=True)
 
     def drain(self) -> None:
         """Wait until counters and matrix have caught up."""
+        self._learn()
         self._storing.wait()
         self._learning.wait()
+
+    def _learn(self) -> None:
+        if self._put_off_us is not None:
+            self._learning.start(self._embed.learn, self._put_off_us)
+            self._put_off_us, self._lesson_s = None, time.monotonic() + _LIVE_LESSON_SECONDS
 
     def _commit(self, batch: Batch, events: pl.DataFrame) -> None:
         admitted = self._retention.admit(events)
@@ -120,7 +135,8 @@ class Pipeline:
             )
         facts = self._join.join(admitted.events, admitted.horizons_us)
         texts = AdTexts.of_frame(facts.impressions)
-        self._learning.wait()
+        if not batch.is_live:
+            self._learning.wait()
         rejected_at = pl.repeat(
             time.time_ns() // 1000, len(batch.rejects), dtype=pl.Int64, eager=True
         )

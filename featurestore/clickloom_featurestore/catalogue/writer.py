@@ -28,6 +28,9 @@ from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA
 from clickloom_featurestore.rocks import open_writer
 from clickloom_models.jit import Array
 
+_FIELD_NAMES = pl.Series(AD_FIELDS)
+_NO_CHANGES = pl.DataFrame(schema=CATALOGUE_SCHEMA)
+
 
 class Resolved(NamedTuple):
     events: pl.DataFrame
@@ -83,13 +86,12 @@ class CatalogueWriter:
 
     def _record_changes(self, events: pl.DataFrame, values: Array, outcomes: Array) -> pl.DataFrame:
         """The new values as rows for the log, once their texts are safe on disk."""
-        changes, texts = [pl.DataFrame(schema=CATALOGUE_SCHEMA)], {}
-        for index, name in enumerate(AD_FIELDS):
-            if len(rows := np.flatnonzero(outcomes[index] == NEW)):
-                new = events.select("time_us", "ad_id", field=pl.lit(name), value=name)[rows]
-                pairs = zip(values[index, rows].tolist(), new["value"].to_list(), strict=True)
-                texts.update({key: text for key, text in pairs if key not in self._texts})
-                changes.append(new)
+        if not len(places := np.flatnonzero(outcomes == NEW)):
+            return _NO_CHANGES
+        fields, rows = np.divmod(places, len(events))
+        new = pl.concat([events[name] for name in AD_FIELDS])[places]
+        pairs = zip(values[fields, rows].tolist(), new.to_list(), strict=True)
+        texts = {key: text for key, text in pairs if key not in self._texts}
         if texts:
             batch, durable = WriteBatch(raw_mode=True), WriteOptions()
             durable.sync = True
@@ -97,7 +99,8 @@ class CatalogueWriter:
                 batch.put(key.to_bytes(8, "big"), text.encode())
             self._database.write(batch, durable)
             self._texts.add(texts)
-        return pl.concat(changes, rechunk=True)
+        columns = events["time_us"][rows], events["ad_id"][rows], _FIELD_NAMES[fields], new
+        return pl.DataFrame(columns, CATALOGUE_SCHEMA, orient="col")
 
     def _filled(self, column: pl.Series, values: Array, missing: Array) -> pl.Series:
         distinct, each = np.unique(values * missing, return_inverse=True)

@@ -1,35 +1,31 @@
 """Cells in RocksDB: a big-endian key, and as value its cells without their key, end to end."""
 
 import os
+import secrets
 import shutil
 from collections import deque
-from collections.abc import Callable, Iterator
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
 import numpy as np
-import pyarrow as pa
-from rocksdict import (
-    BottommostLevelCompaction,
-    CompactOptions,
-    IngestExternalFileOptions,
-    Rdict,
-    SstFileWriter,
-)
+from rocksdict import BottommostLevelCompaction, CompactOptions, IngestExternalFileOptions, Rdict
 
-from clickloom_featurestore.cells.bloom import add_keys
+from clickloom_featurestore.cells.key_filter import KeyFilter
+from clickloom_featurestore.cells.sorted_file import Chunk, open_file, write_aside, write_here
 from clickloom_featurestore.cells.table import ANY_SLOT, CELL
-from clickloom_featurestore.durable import replacing, reserve_space
-from clickloom_featurestore.rocks import open_writer, rocks_options
+from clickloom_featurestore.rocks import open_writer
 from clickloom_featurestore.rocks_clone import clone_database
 from clickloom_models.jit import Array, kernel
 
 DATABASE, FILTER = "rocksdb", "filter"
-_DRAFT = "fold.sst"
 _POSITION_KEY = bytes(8)  # no cell has key 0
 _VALUE_BYTES = CELL.itemsize - 8
 _KEYS_AT_ONCE = 2048  # the interpreter's lock is held for this many
+_KEYS_A_CHUNK = 1 << 14
+_MANY_KEYS = 1 << 18  # fewer are not worth starting a process
 
 
 def encode_keys(keys: Array) -> list[bytes]:
@@ -63,30 +59,27 @@ def _list_keys(cells: Array, keys: Array, starts: Array) -> int:
 
 
 @kernel
-def _pack(words: Array, starts: Array, body: Array, ends: Array) -> None:
+def _pack(words: Array, starts: Array, stored_keys: Array, sizes: Array, pairs: Array) -> int:
+    """Fill a chunk, and count its words."""
     size = 0
     for index, start in enumerate(starts):
-        at = np.int64(start)
+        pairs[size], at, size = stored_keys[index], np.int64(start), size + 1
         while at < len(words) and words[at, 0] == words[start, 0]:
-            body[size], body[size + 1], body[size + 2] = words[at, 1], words[at, 2], words[at, 3]
+            pairs[size], pairs[size + 1], pairs[size + 2] = words[at, 1], words[at, 2], words[at, 3]
             at, size = at + 1, size + 3
-        ends[index] = 8 * size
+        sizes[index] = _VALUE_BYTES * (at - start)
+    return size
 
 
-def _pairs(cells: Array) -> Iterator[tuple[Array, list[bytes]]]:
-    """Keys in rising order with their values, a few thousand at a time."""
-    keys, starts = np.empty(len(cells), np.uint64), np.empty(len(cells), np.uint32)
-    count, words = _list_keys(cells, keys, starts), cells.view(np.uint64).reshape(-1, 4)
-    body, bounds = (
-        np.empty(3 * ANY_SLOT * _KEYS_AT_ONCE, np.uint64),
-        np.zeros(_KEYS_AT_ONCE + 1, np.int64),
-    )
-    buffers = [None, pa.py_buffer(bounds), pa.py_buffer(body)]
-    for first in range(0, count, _KEYS_AT_ONCE):
-        part = slice(first, min(first + _KEYS_AT_ONCE, count))
-        _pack(words, starts[part], body, bounds[1:])
-        values = pa.Array.from_buffers(pa.large_binary(), part.stop - first, buffers)
-        yield keys[part], values.to_numpy(zero_copy_only=False).tolist()
+def _chunks(cells: Array, keys: Array, starts: Array) -> Iterator[Chunk]:
+    words = cells.view(np.uint64).reshape(-1, 4)
+    pairs = np.empty(min(4 * len(cells), 3 * ANY_SLOT * _KEYS_A_CHUNK), np.uint64)
+    for first in range(0, len(keys), _KEYS_A_CHUNK):
+        part = slice(first, first + _KEYS_A_CHUNK)
+        stored_keys = keys[part].astype(">u8").view(np.uint64)
+        sizes = np.empty(len(stored_keys), np.uint16)
+        size = _pack(words, starts[part], stored_keys, sizes, pairs)
+        yield sizes.tobytes(), pairs[:size].tobytes()
 
 
 def stored_position(database: Rdict) -> dict[str, int]:
@@ -102,37 +95,32 @@ def clone_cells(source: Path, target: Path) -> None:
 class Disk:
     """The writer's side of the store of record, with a filter of the keys that it may hold."""
 
-    def __init__(self, folder: Path, filter_bytes: int) -> None:
+    def __init__(self, folder: Path, table_bytes: int) -> None:
         self._folder = folder
         self._database = open_writer(folder / DATABASE)
         self.position = stored_position(self._database)
         self.is_empty = self._database.get(_POSITION_KEY) is None
-        path, words = folder / FILTER, filter_bytes // 8
-        if self.is_empty or not path.exists() or path.stat().st_size != 8 * words:
-            self._build_filter(path, words)
-        self._mapped = np.memmap(path, np.uint64, "r+")
-        self.filter = np.asarray(self._mapped)
+        self._filter = KeyFilter(folder / FILTER, table_bytes, self._key_count(), self._all_keys())
 
-    @staticmethod
-    def filter_bytes(table_bytes: int) -> int:
-        return max(table_bytes // 16, 1024)
+    @property
+    def filter(self) -> Array:
+        return self._filter.words
 
     def fetch(self, keys: Array) -> Array:
         values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
         return decode_cells(keys, values)[0]  # type: ignore[arg-type]
 
-    def write(
-        self, cells: Array, position: dict[str, int], rest: Callable[[], object] = lambda: None
-    ) -> None:
+    def write(self, cells: Array, position: dict[str, int]) -> None:
         """Replace these keys, which are nearly in order, and their log position in one step."""
-        file = self._begin_file()
-        file[_POSITION_KEY] = msgspec.json.encode(position)
-        for keys, values in _pairs(cells):
-            add_keys(self.filter, keys)
-            deque(map(file.__setitem__, encode_keys(keys), values), maxlen=0)
-            rest()
-        self._mapped.flush()  # the filter may hold too much, never too little
-        self._ingest(file)
+        keys, starts = np.empty(len(cells), np.uint64), np.empty(len(cells), np.uint32)
+        count = _list_keys(cells, keys, starts)
+        keys, starts = keys[:count], starts[:count]
+        self._filter.add(keys, self._key_count())  # it may hold too much, never too little
+        text = msgspec.json.encode(position)
+        first = np.uint16(len(text)).tobytes(), _POSITION_KEY + text
+        write = write_aside if len(keys) > _MANY_KEYS else write_here
+        with self._ingesting() as path:
+            write(path, chain([first], _chunks(cells, keys, starts)))
         self.position, self.is_empty = position, False
 
     def scan(self, first: int, most: int) -> tuple[Array, Array]:
@@ -148,10 +136,12 @@ class Disk:
     def delete(self, keys: Array) -> None:
         """The keys must rise. Their bytes stay in the files until a compaction."""
         if len(keys):
-            file = self._begin_file()
-            for first in range(0, len(keys), _KEYS_AT_ONCE):
-                deque(map(file.__delitem__, encode_keys(keys[first : first + _KEYS_AT_ONCE])), 0)
-            self._ingest(file)
+            with self._ingesting() as path:
+                file = open_file(path)
+                for first in range(0, len(keys), _KEYS_AT_ONCE):
+                    some = encode_keys(keys[first : first + _KEYS_AT_ONCE])
+                    deque(map(file.__delitem__, some), maxlen=0)
+                file.finish()
 
     def compact(self) -> None:
         """Rewrite every file, so that none holds a deleted or outdated value."""
@@ -164,26 +154,23 @@ class Disk:
     def close(self) -> None:
         self._database.close()
 
-    def _begin_file(self) -> SstFileWriter:
-        path = self._folder / _DRAFT
-        path.unlink(missing_ok=True)  # one left by a crash may be linked into the database
-        file = SstFileWriter(rocks_options())
-        file.open(str(path))
-        return file
-
-    def _ingest(self, file: SstFileWriter) -> None:
-        file.finish()
+    @contextmanager
+    def _ingesting(self) -> Iterator[Path]:
+        """A path for a new file. Its name is new too, as a killed writer's child may live on."""
+        for abandoned in self._folder.glob("fold*.sst"):
+            abandoned.unlink()
+        yield (path := self._folder / f"fold-{secrets.token_hex(6)}.sst")
         # RocksDB drops the file from the page cache, yet its keys are the likeliest to return.
-        shutil.copyfile(self._folder / _DRAFT, os.devnull)
+        shutil.copyfile(path, os.devnull)
         options = IngestExternalFileOptions()
         options.set_move_files(True)
-        self._database.ingest_external_file([str(self._folder / _DRAFT)], options)
+        self._database.ingest_external_file([str(path)], options)
 
-    def _build_filter(self, path: Path, words: int) -> None:
-        with replacing(path) as draft, draft.open("w+b") as file:
-            reserve_space(file.fileno(), 8 * words)
-            mapped = np.memmap(file, np.uint64, "r+")
-            stored: Iterator[bytes] = self._database.keys()  # type: ignore[assignment]
-            while chunk := b"".join(islice(stored, 1 << 20)):
-                add_keys(np.asarray(mapped), np.frombuffer(chunk, ">u8").astype(np.uint64))
-            mapped.flush()
+    def _key_count(self) -> int:
+        """A key counts once for each file that holds it."""
+        return self._database.property_int_value("rocksdb.estimate-num-keys") or 0
+
+    def _all_keys(self) -> Iterator[Array]:
+        stored: Iterator[bytes] = self._database.keys()  # type: ignore[assignment]
+        while chunk := b"".join(islice(stored, 1 << 20)):
+            yield np.frombuffer(chunk, ">u8").astype(np.uint64)

@@ -55,8 +55,11 @@ class CellReader:
             self._checked_at = now
         deadline = now + _PATIENCE_SECONDS
         while True:
-            _, _, table, stored = self._current()
-            if not gather(table.cells, table.versions, stored, keys, cells, counts):
+            _, _, table, stored = mapping = self._current()
+            unsettled = gather(table.cells, table.versions, stored, keys, cells, counts)
+            if self._current().changes != mapping.changes:
+                continue  # the filter may have been replaced, and the old one lacks this fold
+            if not unsettled:
                 break
             if counts.min() != BUSY or time.monotonic() > deadline or not self._writer_is_alive():
                 # Read after the table was: an evicted key is in this fold or an earlier one.

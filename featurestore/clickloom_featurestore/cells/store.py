@@ -2,18 +2,25 @@
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
-from functools import partial
+from concurrent.futures import Future
 from pathlib import Path
-from threading import Event
 from typing import Self
 
 import numpy as np
 
+from clickloom_featurestore.background import background_thread
 from clickloom_featurestore.cells import table as kernels
 from clickloom_featurestore.cells.disk import Disk
 from clickloom_featurestore.cells.sharing import SharedMemory
-from clickloom_featurestore.cells.table import CELL, COLD, DIRTY, FOLDING, SHARD_CELLS, Table
+from clickloom_featurestore.cells.table import (
+    CELL,
+    COLD,
+    DIRTY,
+    FILL_LIMIT,
+    FOLDING,
+    SHARD_CELLS,
+    Table,
+)
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 
@@ -21,9 +28,10 @@ MIN_TABLE_BYTES = 1 << 18
 # A restart replays the log from the last fold. These two bound that work.
 _FOLD_AFTER_SECONDS = 300
 _FOLD_AFTER_RESERVATIONS = 100_000_000
-# A fold holds the interpreter's lock. Unless it is waited for, it leaves gaps for other threads.
-_FOLD_REST_SECONDS = 0.0005
 _KEPT_CELLS = SHARD_CELLS // 2  # of a shard, through an eviction
+# Shards reach this mark at different moments, which spreads an eviction over many small batches.
+_MARGIN_CELLS = 64
+_HIGH_MARK = FILL_LIMIT - _MARGIN_CELLS
 _NO_KEYS = np.zeros(0, np.uint64)
 
 
@@ -55,7 +63,7 @@ class CellStore:
         scratch: bool = False,
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self.disk = Disk(folder, Disk.filter_bytes(memory_bytes))
+        self.disk = Disk(folder, memory_bytes)
         behind = any(
             self.disk.position.get(table, 0) < end for table, end in (log_end or {}).items()
         )
@@ -69,12 +77,14 @@ class CellStore:
         self.table = Table.over(self._shared.memory if self._shared else _private_memory(size))
         self.position = dict(self.disk.position)
         self._scratch = scratch
-        self._folder_thread = ThreadPoolExecutor(1, "fold")
+        self._folder_thread = background_thread("fold")
         self._fold: Future[None] | None = None
-        self._hurry = Event()
+        self._marks = np.full(len(self.table.used), _HIGH_MARK)
+        self._turns = np.zeros(len(self.table.used), np.int64)  # each shard's evictions
+        self._taken = np.empty(FILL_LIMIT * len(self.table.used), CELL)  # resident as it is used
         self._fold_time = time.monotonic()
         self._dirty_keys = self._reservations = 0
-        self.lookups = self.evictions = self.cold_reads = 0
+        self.lookups = self.cold_reads = 0
 
     def __enter__(self) -> Self:
         return self
@@ -85,7 +95,6 @@ class CellStore:
             if failure is None and not self._scratch:
                 self.fold()
         finally:
-            self._hurry.set()
             self._folder_thread.shutdown()
             self.disk.close()
             if self._shared:
@@ -94,6 +103,10 @@ class CellStore:
     @property
     def folded_position(self) -> dict[str, int]:
         return self.disk.position
+
+    @property
+    def evictions(self) -> int:
+        return int(self._turns.max())
 
     @property
     def _is_crowded(self) -> bool:
@@ -112,6 +125,9 @@ class CellStore:
         self.fold_if_due()
         self._reservations += len(keys)
         self.lookups += len(keys)
+        is_small = len(keys) < len(self._marks) * _MARGIN_CELLS and not self._scratch
+        if is_small and len(high := np.flatnonzero(self.table.used > self._marks)):
+            self._evict(high, _KEPT_CELLS)
         for attempt in range(4):
             rows = self._try_reserve(keys, slots)
             if rows is not None:
@@ -121,7 +137,7 @@ class CellStore:
                 self._start_fold()
             if attempt > 0 or self._is_crowded:
                 self._finish_fold()
-            self._evict(_KEPT_CELLS if attempt < 2 else 0)
+            self._evict(np.arange(len(self._turns)), _KEPT_CELLS if attempt < 2 else 0)
         raise ClickloomError(
             f"A table of {self.table.cells.nbytes >> 10} KiB cannot hold one batch. "
             "Raise counters.memory and join.memory."
@@ -173,25 +189,21 @@ class CellStore:
         self._finish_fold()
         self._fold_time, self._reservations = time.monotonic(), 0
         if self._dirty_keys or self.position != self.disk.position:
-            dirty = np.empty(self.table.used.sum(), CELL)
-            dirty = dirty[: kernels.take_dirty(self.table.cells, dirty)]
+            dirty = self._taken[: kernels.take_dirty(self.table.cells, self._taken)]
             self._dirty_keys = 0
-            self._hurry.clear()
-            rest = partial(self._hurry.wait, _FOLD_REST_SECONDS)
-            self._fold = self._folder_thread.submit(
-                self.disk.write, dirty, dict(self.position), rest
-            )
+            self._fold = self._folder_thread.submit(self.disk.write, dirty, dict(self.position))
 
     def _finish_fold(self) -> None:
         if self._fold is not None:
-            self._hurry.set()
             self._fold.result()
-            self._fold = None
+            self._fold, self._marks[:] = None, _HIGH_MARK
             if self._shared:
                 self._shared.announce_change()
 
-    def _evict(self, limit: int) -> None:
-        self.evictions += 1
+    def _evict(self, shards: Array, limit: int) -> None:
+        self._turns[shards] += 1
         kept, blank = np.empty(SHARD_CELLS, CELL), np.zeros(1, CELL)
         pinned = DIRTY | (FOLDING if self._fold else 0)
-        kernels.evict(self.table, pinned, limit, self.evictions, kept, blank)
+        kernels.evict(self.table, shards, pinned, limit, self._turns, kept, blank)
+        # One that is full of pinned keys is not tried again at once.
+        self._marks[shards] = np.maximum(self.table.used[shards] + _MARGIN_CELLS, _HIGH_MARK)

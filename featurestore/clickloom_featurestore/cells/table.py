@@ -196,7 +196,9 @@ def _rank(flags: int, pinned: int) -> int:
 
 
 @kernel
-def evict(table: Table, pinned: int, limit: int, turn: int, kept: Array, blank: Array) -> None:
+def evict(
+    table: Table, shards: Array, pinned: int, limit: int, turns: Array, kept: Array, blank: Array
+) -> None:
     """Keep the keys with a flag in `pinned`, and the most used others up to `limit` cells a shard.
 
     A key loses a use every few turns. `kept` is a shard's worth of scratch cells, and `blank` one
@@ -204,8 +206,8 @@ def evict(table: Table, pinned: int, limit: int, turn: int, kept: Array, blank: 
     """
     cells, versions, used = table
     sizes = np.empty(_PINNED + 1, np.int64)
-    for shard in range(len(used)):
-        first = shard << SHARD_BITS
+    for shard in shards:
+        first, turn = shard << SHARD_BITS, turns[shard]
         count = _copy_candidates(cells, first, pinned, kept, sizes)
         cutoff, spare = _MOST_USES, limit - sizes[_PINNED]  # the rank that fits only in part
         while cutoff > 0 and sizes[cutoff] <= spare:

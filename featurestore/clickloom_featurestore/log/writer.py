@@ -4,14 +4,17 @@ import secrets
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import polars as pl
+import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
+from clickloom_featurestore.background import background_thread
 from clickloom_featurestore.durable import sync
 from clickloom_featurestore.locks import try_exclusive
 from clickloom_featurestore.log.manifest import (
@@ -64,7 +67,7 @@ class LogWriter:
         self.folder = folder
         self.manifest = replace(read_manifest(folder), shape=shape)
         write_manifest(folder, self.manifest)
-        self._merger = ThreadPoolExecutor(1, "merge")
+        self._merger = background_thread("merge")
         self._merge: _Merge | None = None
         listed = {s.file for table in self.manifest.tables.values() for s in table.segments}
         listed |= {self.manifest.base.folder} if self.manifest.base else set()
@@ -150,25 +153,37 @@ class LogWriter:
         self._publish(self._with_merge(dict(self.manifest.tables)))
 
     def _write(self, table: str, frame: pl.DataFrame, merges: int = 0) -> Segment:
-        first, stop = frame["seq"][0], frame["seq"][-1] + 1
+        return self._write_arrow(
+            table, frame.to_arrow(compat_level=pl.CompatLevel.newest()), merges
+        )
+
+    def _write_merged(self, table: str, parts: tuple[Segment, ...]) -> Segment:
+        """Polars would read them on its shared threads, and keep the next batch waiting."""
+        files = (pq.ParquetFile(self.folder / part.file, pre_buffer=False) for part in parts)
+        rows = [file.read(use_threads=False) for file in files]
+        # Files of different writers name the type of text differently.
+        alike = pa.concat_tables(each.cast(rows[-1].schema) for each in rows)
+        return self._write_arrow(table, alike, parts[0].merges + 1)
+
+    def _write_arrow(self, table: str, rows: pa.Table, merges: int) -> Segment:
+        first, stop = rows["seq"][0].as_py(), rows["seq"][-1].as_py() + 1
         # The random part keeps a name from meaning two things, such as a file left by a crash.
         name = f"{table}-{first:012}-{stop:012}-{secrets.token_hex(3)}.parquet"
-        timed = "time_us" in frame.columns
+        timed = "time_us" in rows.column_names
         pq.write_table(
-            frame.to_arrow(compat_level=pl.CompatLevel.newest()),
+            rows,
             self.folder / name,
             _ROW_GROUP_ROWS,
             compression="zstd" if timed else "none",
             use_dictionary=[
-                column for column in frame.columns if timed and column not in _DISTINCT
+                column for column in rows.column_names if timed and column not in _DISTINCT
             ],
             write_statistics=["seq", "time_us"],
             store_schema=False,
         )
         sync(self.folder / name)
-        times = frame["time_us"].to_numpy() if timed else None
-        span = (0, 0) if times is None else (int(times.min()), int(times.max()))
-        return Segment(name, first, stop, *span, merges)
+        span = pc.min_max(rows["time_us"]).as_py().values() if timed else (0, 0)
+        return Segment(name, first, stop, *span, merges=merges)
 
     def _publish(self, tables: dict[str, Table], **changes: Any) -> None:
         manifest = replace(self.manifest, tables=tables, **changes)
@@ -184,12 +199,8 @@ class LogWriter:
     def _start_merge(self) -> None:
         for name, table in self.manifest.tables.items():
             if self._merge is None and (parts := _mergeable(table.segments)):
-                rows = self.log.scan(name, parts)
-                merged = self._merger.submit(self._write_merged, name, rows, parts[0].merges + 1)
+                merged = self._merger.submit(self._write_merged, name, parts)
                 self._merge = _Merge(name, parts, merged)
-
-    def _write_merged(self, table: str, rows: pl.LazyFrame, merges: int) -> Segment:
-        return self._write(table, rows.collect().rechunk(), merges)
 
     def _with_merge(self, tables: dict[str, Table]) -> dict[str, Table]:
         if self._merge is None or not self._merge.merged.done():

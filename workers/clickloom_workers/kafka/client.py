@@ -149,10 +149,15 @@ def close_soon(consumer: Consumer) -> None:
         within(2, consumer.close)
 
 
-def poll(consumer: Consumer, at_once: int = 2048) -> tuple[list[Message], list[Message]]:
-    """A batch's worth of messages, or what a moment brings; and the notices among them."""
+def poll(
+    consumer: Consumer, at_once: int = 2048, *, since_s: float | None = None
+) -> tuple[list[Message], list[Message]]:
+    """A batch's worth of messages, or what a moment brings; and the notices among them.
+
+    The moment begins now, or at `since_s` on the monotonic clock.
+    """
     polled: list[Message] = []
-    deadline_s, size = time.monotonic() + _BATCH_S, 0
+    deadline_s, size = (since_s or time.monotonic()) + _BATCH_S, 0
     while len(polled) < _BATCH_MESSAGES and size < _BATCH_BYTES:
         # Past the deadline, this takes only what has been fetched already.
         some = consumer.consume(at_once, max(deadline_s - time.monotonic(), 0))

@@ -45,6 +45,7 @@ class TopicReader:
         kafka = settings.kafka
         self.marks: dict[Partition, Mark] = {}
         self.offsets: dict[Partition, int] = {}  # of the first message not released
+        self.lag = 0  # messages that the brokers are known to have, and that are not fetched
         self._consumer, self._decoder = consumer, MessageDecoder(settings, format)
         self._merged_topic = kafka.impressions_topic  # clicks may come in any order
         self._kinds: dict[str, Kind | None] = {kafka.impressions_topic: Kind.IMPRESSION}
@@ -56,6 +57,7 @@ class TopicReader:
         self._fetched: dict[Partition, int] = {}
         self._paused: set[Partition] = set()
         self._overflowing = False
+        self._polled_s: float | None = None
         self._unframer = Unframer(settings, format)
         self._stalled: tuple[list[Message], list[Message]] | None = None  # awaiting the registry
 
@@ -81,7 +83,8 @@ class TopicReader:
         if self._overflowing:
             return []
         by_topic: dict[str | None, list[Message]] = {topic: [] for topic in self._kinds}
-        messages, notices = self._stalled or poll(self._consumer)
+        messages, notices = self._stalled or poll(self._consumer, since_s=self._polled_s)
+        self._polled_s = time.monotonic()
         for message in messages:
             by_topic[message.topic()].append(message)
         try:
@@ -115,6 +118,7 @@ class TopicReader:
             batch, messages = self._backlog.release(bound_us, self._limit)
         held = self._backlog.messages
         self._overflowing = bool((held["turn_us"] <= bound_us).any())
+        self.lag = 0
         for partition, mark in self.marks.items():
             released = messages["newest_us"][messages["lane"] == self._lanes[partition]]
             waiting = held[held["lane"] == self._lanes[partition]]
@@ -124,6 +128,7 @@ class TopicReader:
                 # A partition's end is where an open transaction starts, whatever follows it.
                 ends = self._consumer.get_watermark_offsets(TopicPartition(*partition), cached=True)
                 mark.blocked = self._fetched[partition] < ends[1]
+                self.lag += max(ends[1] - self._fetched[partition], 0)
                 self.offsets[partition] = int(
                     waiting["offset"].min(initial=self._fetched[partition])
                 )

@@ -81,7 +81,8 @@ class KafkaSource:
                 deliver(self._letters, dead_letter_messages(self._kafka, batch.rejects), stop)
             if self._topics.found_all:
                 batch = replace(batch, watermark_us=self._watermark.time_us(marks, time.time()))
-            yield batch
+            unread = self._reader.lag + sum(mark.held for mark in marks)
+            yield replace(batch, is_live=unread <= len(batch.events))
             finished = self._topics.found_all and not any(m.behind or m.held for m in marks)
             if until_caught_up and finished:
                 return

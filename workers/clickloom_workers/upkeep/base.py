@@ -49,7 +49,7 @@ def user_families(layout: CounterLayout) -> Array:
 
 def open_cells(folder: Path, table_bytes: int) -> closing[Disk]:
     folder.mkdir(parents=True, exist_ok=True)
-    return closing(Disk(folder, Disk.filter_bytes(table_bytes)))
+    return closing(Disk(folder, table_bytes))
 
 
 def open_owners(base: Path) -> closing[Disk]:
