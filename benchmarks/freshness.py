@@ -25,7 +25,7 @@ from clickloom_featurestore.project import Project
 from clickloom_workers.jobs.init import init_project
 
 PROBES = 1000
-_POLL_SECONDS = 0.005
+_POLL_SECONDS = 0.02
 
 
 def _feed(project: Project, parts: list[Path], span: range, rate: float, began: Any) -> None:

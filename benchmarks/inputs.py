@@ -113,5 +113,7 @@ def compile_kernels() -> None:
         clickloom(project, "export", "--predict", "-o", project / "rows.parquet")
         clickloom(project, "lookup", "--query", "watch", "--ad-id", "a1")
         shutil.rmtree(project)
+        clickloom(project, "ingest", *events(_SMALLEST_TRAINED), CLICKLOOM_COUNTERS__MEMORY="1MiB")
+        shutil.rmtree(project)
 
     cached("compiled", make, code_version())

@@ -1,16 +1,12 @@
-"""A thread for work that no event waits for."""
+"""Work that no event waits for gives way to the rest."""
 
 import os
 import sys
-from concurrent.futures import ThreadPoolExecutor
 
-_NICENESS = 5  # a third of the usual share, so that a busy machine cannot starve it
+_NICENESS = 10  # a tenth of the usual share: a busy machine slows it, and cannot starve it
 
 
-def _give_way() -> None:
-    if sys.platform == "linux":  # elsewhere this would hold for the whole process
+def give_way() -> None:
+    """For the calling thread. Elsewhere than on Linux it would hold for the whole process."""
+    if sys.platform == "linux":
         os.nice(_NICENESS)
-
-
-def background_thread(name: str) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, name, _give_way)

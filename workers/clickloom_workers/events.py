@@ -8,6 +8,7 @@ import polars as pl
 from clickloom_featurestore.families import hashed_fields, text_fields
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_featurestore.settings import Settings
+from clickloom_models.jit import Array
 
 
 class Kind(IntEnum):
@@ -38,6 +39,11 @@ def batch_limit(settings: Settings) -> int:
     """The most events that one commit takes: they must all fit in half of a join table."""
     cells = settings.join.table_bytes // 32
     return min(cells // (2 * len(hashed_fields(settings.attributes))), 1 << 16)
+
+
+def rows_of(frame: pl.DataFrame, rows: Array) -> pl.DataFrame:
+    """`frame[rows]`, but without waking Polars' threads for none of the rows."""
+    return frame[rows] if len(rows) else frame.clear()
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,6 +15,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
 from clickloom_featurestore.cells.store import CellStore
@@ -137,14 +138,12 @@ class Pipeline:
         texts = AdTexts.of_frame(facts.impressions)
         if not batch.is_live:
             self._learning.wait()
-        rejected_at = pl.repeat(
-            time.time_ns() // 1000, len(batch.rejects), dtype=pl.Int64, eager=True
-        )
+        rejected_at = pl.Series("time_us", np.full(len(batch.rejects), time.time_ns() // 1000))
         tables = {
             IMPRESSIONS: self._embed.scored(facts.impressions, texts),
             CLICKS: facts.clicks,
             CATALOGUE: facts.changes,
-            DEAD_LETTERS: pl.DataFrame([rejected_at.alias("time_us"), *batch.rejects]),
+            DEAD_LETTERS: pl.DataFrame([rejected_at, *batch.rejects]),
             **facts.redo,
         }
         aside = Tallies(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)

@@ -6,6 +6,7 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -110,7 +111,7 @@ class Disk:
         values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
         return decode_cells(keys, values)[0]  # type: ignore[arg-type]
 
-    def write(self, cells: Array, position: dict[str, int]) -> None:
+    def write(self, cells: Array, position: dict[str, int], awaited: bool = True) -> None:
         """Replace these keys, which are nearly in order, and their log position in one step."""
         keys, starts = np.empty(len(cells), np.uint64), np.empty(len(cells), np.uint32)
         count = _list_keys(cells, keys, starts)
@@ -118,7 +119,7 @@ class Disk:
         self._filter.add(keys, self._key_count())  # it may hold too much, never too little
         text = msgspec.json.encode(position)
         first = np.uint16(len(text)).tobytes(), _POSITION_KEY + text
-        write = write_aside if len(keys) > _MANY_KEYS else write_here
+        write = partial(write_aside, awaited=awaited) if len(keys) > _MANY_KEYS else write_here
         with self._ingesting() as path:
             write(path, chain([first], _chunks(cells, keys, starts)))
         self.position, self.is_empty = position, False

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from rocksdict import SstFileWriter
 
+from clickloom_featurestore.background import give_way
 from clickloom_featurestore.rocks import rocks_options
 from clickloom_models.errors import ClickloomError
 
@@ -42,12 +43,12 @@ def write_here(path: Path, chunks: Iterable[Chunk]) -> None:
     file.finish()
 
 
-def write_aside(path: Path, chunks: Iterable[Chunk]) -> None:
+def write_aside(path: Path, chunks: Iterable[Chunk], awaited: bool) -> None:
     # The child inherits this mask. A stop that is sent to all our processes must let it finish.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, path],
+            [sys.executable, "-P", "-m", __name__, path, "awaited" * awaited],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
@@ -67,4 +68,6 @@ def write_aside(path: Path, chunks: Iterable[Chunk]) -> None:
 
 
 if __name__ == "__main__":
+    if not sys.argv[2]:
+        give_way()
     write_here(Path(sys.argv[1]), iter(partial(marshal.load, sys.stdin.buffer), None))

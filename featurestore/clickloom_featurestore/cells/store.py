@@ -2,13 +2,12 @@
 
 import time
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 
-from clickloom_featurestore.background import background_thread
 from clickloom_featurestore.cells import table as kernels
 from clickloom_featurestore.cells.disk import Disk
 from clickloom_featurestore.cells.sharing import SharedMemory
@@ -77,7 +76,7 @@ class CellStore:
         self.table = Table.over(self._shared.memory if self._shared else _private_memory(size))
         self.position = dict(self.disk.position)
         self._scratch = scratch
-        self._folder_thread = background_thread("fold")
+        self._folder_thread = ThreadPoolExecutor(1, "fold")
         self._fold: Future[None] | None = None
         self._marks = np.full(len(self.table.used), _HIGH_MARK)
         self._turns = np.zeros(len(self.table.used), np.int64)  # each shard's evictions
@@ -160,7 +159,7 @@ class CellStore:
             or time.monotonic() > self._fold_time + _FOLD_AFTER_SECONDS
         )
         if due and self._fold is None and not self._scratch:
-            self._start_fold()
+            self._start_fold(awaited=False)
 
     def _try_reserve(self, keys: Array, slots: Array) -> Array | None:
         stored = _NO_KEYS if self.disk.is_empty else self.disk.filter
@@ -185,13 +184,15 @@ class CellStore:
         self._dirty_keys += dirtied
         return rows if had_room else None
 
-    def _start_fold(self) -> None:
+    def _start_fold(self, awaited: bool = True) -> None:
         self._finish_fold()
         self._fold_time, self._reservations = time.monotonic(), 0
         if self._dirty_keys or self.position != self.disk.position:
             dirty = self._taken[: kernels.take_dirty(self.table.cells, self._taken)]
             self._dirty_keys = 0
-            self._fold = self._folder_thread.submit(self.disk.write, dirty, dict(self.position))
+            self._fold = self._folder_thread.submit(
+                self.disk.write, dirty, dict(self.position), awaited
+            )
 
     def _finish_fold(self) -> None:
         if self._fold is not None:

@@ -4,17 +4,18 @@ import secrets
 import shutil
 from bisect import bisect_right
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 import polars as pl
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from clickloom_featurestore.background import background_thread
+from clickloom_featurestore.background import give_way
 from clickloom_featurestore.durable import sync
 from clickloom_featurestore.locks import try_exclusive
 from clickloom_featurestore.log.manifest import (
@@ -29,6 +30,7 @@ from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 
 _MERGE_COUNT = 16
 _MERGE_ROWS = 1 << 19
+_SMALL_ROWS = 1 << 14
 _RECENT_FILES = 8 * _MERGE_COUNT
 _MANY_FILES = 1024
 _ROW_GROUP_ROWS = 1 << 15
@@ -46,7 +48,10 @@ def _mergeable(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     recent = segments[-_RECENT_FILES:]
     for start in range(len(recent) - _MERGE_COUNT + 1):
         run = recent[start : start + _MERGE_COUNT]
-        if run[-1].stop - run[0].first <= _MERGE_ROWS // 2 and len({s.merges for s in run}) == 1:
+        if (
+            run[-1].stop - run[0].first <= _MERGE_COUNT * _SMALL_ROWS
+            and len({s.merges for s in run}) == 1
+        ):
             return run
     # Files that it passed over, as those of full batches, are copied only once they are many.
     older = segments[:-_RECENT_FILES] if len(segments) > _MANY_FILES else ()
@@ -67,7 +72,7 @@ class LogWriter:
         self.folder = folder
         self.manifest = replace(read_manifest(folder), shape=shape)
         write_manifest(folder, self.manifest)
-        self._merger = background_thread("merge")
+        self._merger = ThreadPoolExecutor(1, "merge", give_way)
         self._merge: _Merge | None = None
         listed = {s.file for table in self.manifest.tables.values() for s in table.segments}
         listed |= {self.manifest.base.folder} if self.manifest.base else set()
@@ -99,7 +104,7 @@ class LogWriter:
         for name, frame in rows.items():
             table = self.manifest.table(name)
             stop = table.stop + len(frame)
-            seq = pl.int_range(table.stop, stop, eager=True).alias("seq")
+            seq = pl.Series("seq", np.arange(table.stop, stop))
             numbered[name] = frame = pl.DataFrame([seq, *frame.get_columns()])
             if len(frame):
                 tables[name] = Table(stop, (*table.segments, self._write(name, frame)))
@@ -170,13 +175,15 @@ class LogWriter:
         # The random part keeps a name from meaning two things, such as a file left by a crash.
         name = f"{table}-{first:012}-{stop:012}-{secrets.token_hex(3)}.parquet"
         timed = "time_us" in rows.column_names
+        # A small file will soon be merged, so it is not worth packing.
+        packed = timed and (merges > 0 or len(rows) > _SMALL_ROWS)
         pq.write_table(
             rows,
             self.folder / name,
             _ROW_GROUP_ROWS,
-            compression="zstd" if timed else "none",
+            compression="zstd" if packed else "lz4" if timed else "none",
             use_dictionary=[
-                column for column in rows.column_names if timed and column not in _DISTINCT
+                column for column in rows.column_names if packed and column not in _DISTINCT
             ],
             write_statistics=["seq", "time_us"],
             store_schema=False,

@@ -3,6 +3,7 @@
 import time
 from contextlib import closing
 from dataclasses import replace
+from operator import attrgetter
 from threading import Event
 
 from clickloom_featurestore.ahead import ahead
@@ -13,6 +14,8 @@ from clickloom_workers.monitoring.pulse import open_pulse
 from clickloom_workers.pipeline import MEMBERSHIP, open_pipeline, require_standalone
 
 _REPORT_SECONDS = 5.0
+# A live batch that is read early only grows stale, and its reading slows the commit before it.
+_is_live = attrgetter("is_live")
 
 
 def run_worker(
@@ -33,7 +36,7 @@ def run_worker(
             closing(KafkaSource(project.settings, before, format, reset_offsets)) as source,
             open_pulse(project) as pulse,
             open_pipeline(project) as pipeline,
-            closing(ahead(source.batches(stop, until_caught_up))) as batches,
+            closing(ahead(source.batches(stop, until_caught_up), _is_live)) as batches,
         ):
             reported_s = time.monotonic()
             for batch in batches:

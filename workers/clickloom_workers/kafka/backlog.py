@@ -11,7 +11,7 @@ import polars as pl
 
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_models.jit import Array
-from clickloom_workers.events import Batch
+from clickloom_workers.events import Batch, rows_of
 from clickloom_workers.reading.messages import DecodedMessages
 
 # `turn_us` never falls within a lane (a partition), so what is released is a prefix of each.
@@ -40,8 +40,8 @@ class Backlog:
             for held, new in zip(self._owners, owners, strict=True)
         ]
         self.messages = np.concatenate((self.messages, messages))
-        self._events = pl.concat([self._events, decoded.events.select(*self._schema)])
-        self._rejects = pl.concat([self._rejects, decoded.rejects])
+        self._events = self._events.vstack(decoded.events[self._schema.names()])
+        self._rejects = self._rejects.vstack(decoded.rejects)
 
     def release(self, bound_us: int, most_events: int) -> Released:
         """Whole messages whose turn has come, their events in order of time and kind."""
@@ -58,14 +58,14 @@ class Backlog:
         events, rejects, ignored = (np.flatnonzero(chosen[owners]) for owners in self._owners)
         rank = self._events["time_us"].to_numpy() * 4 + self._events["kind"].to_numpy()
         events = events[np.argsort(rank[events], kind="stable")]
-        batch = Batch(self._events[events], self._rejects[rejects], len(ignored))
+        batch = Batch(rows_of(self._events, events), rows_of(self._rejects, rejects), len(ignored))
         released = Released(batch, self.messages[chosen])
         self.keep(~chosen)
         return released
 
     def keep(self, kept: Array) -> None:
-        events, rejects, _ = (kept[owners] for owners in self._owners)
-        self._events, self._rejects = self._events.filter(events), self._rejects.filter(rejects)
+        events, rejects, _ = (np.flatnonzero(kept[owners]) for owners in self._owners)
+        self._events, self._rejects = rows_of(self._events, events), rows_of(self._rejects, rejects)
         renumbered = kept.cumsum() - 1
         self._owners = [renumbered[owners[kept[owners]]] for owners in self._owners]
         self.messages = self.messages[kept]

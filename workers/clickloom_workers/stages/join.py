@@ -41,7 +41,7 @@ class Join:
     ) -> None:
         settings, self._writer = project.settings, writer
         self._fields = hashed_fields(settings.attributes)
-        self._columns = ("time_us", "id", "position", *text_fields(settings.attributes))
+        self._columns = ["time_us", "id", "position", *text_fields(settings.attributes)]
         memory, shared = settings.join.table_bytes, shared_folder(settings.counters.shared_folder)
         cells_each = len(self._fields)  # no event needs more, in either store
         most_cells = None if most_events is None else most_events * cells_each
@@ -72,7 +72,9 @@ class Join:
         entered = self._ledger.enter(events, horizons_us)
         is_ad = events["kind"].to_numpy() == Kind.AD
         kept = is_ad | (entered.ids != 0)
-        shown = events.with_columns(id=entered.ids).select(self._columns).filter(kept).rechunk()
+        shown = events[self._columns]
+        shown.replace_column(self._columns.index("id"), pl.Series("id", entered.ids))
+        shown = shown[np.flatnonzero(kept)]
         hashes = hash_fields(shown, self._fields)
         shown, changes, catalogue_redo = self._catalogue.resolve(shown, hashes, self._writer.log)
         if is_ad.any():
