@@ -2,21 +2,26 @@
 
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import cache, partial
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
 
 
-def ahead(
-    items: Iterable[_Item], unless: Callable[[_Item], bool] = lambda item: False
-) -> Generator[_Item, None, None]:
-    """The same items, none of them None, each made on another thread one step early.
-
-    After an item that `unless` holds for, the next is made only when it is asked for.
-    """
+def cued(items: Iterable[_Item]) -> Generator[tuple[_Item, Callable[[], object]], None, None]:
+    """Each item, none of them None, with a call that starts making the next on another thread."""
     source = iter(items)
     with ThreadPoolExecutor(1, "ahead") as thread:
-        coming = None
-        while (item := coming.result() if coming else next(source, None)) is not None:
-            coming = None if unless(item) else thread.submit(next, source, None)
+        start = partial(thread.submit, next, source, None)
+        cue = cache(start)  # so that only its first call counts
+        while (item := cue().result()) is not None:
+            yield item, (cue := cache(start))
+
+
+def ahead(items: Iterable[_Item]) -> Generator[_Item, None, None]:
+    """The same items, each made one step early."""
+    with closing(cued(items)) as pairs:
+        for item, cue in pairs:
+            cue()
             yield item

@@ -94,16 +94,16 @@ class Pipeline:
         ledger, catalogue = self._join.stores
         return {"ledger": ledger, "catalogue": catalogue, "counters": self._store.cells}
 
-    def process(self, batch: Batch) -> None:
+    def process(self, batch: Batch, on_joined: Callable[[], object] = lambda: None) -> None:
         """Commit a batch. An empty one only lets time pass."""
         events, limit = batch.events, self._limit
         # Sources keep to the limit where they can. Else their position goes with the last part,
         # and after a crash before it, the earlier parts are dropped as duplicates.
         while len(events) > limit:
-            self._commit(Batch(events.head(limit)), events.head(limit))
+            self._commit(Batch(events.head(limit)), events.head(limit), on_joined)
             events = events.slice(limit)
         if batch.progress or not batch.is_empty:
-            self._commit(batch, events)
+            self._commit(batch, events, on_joined)
         else:
             self._storing.start(self._store.cells.fold_if_due)
             self._join.settle()
@@ -128,7 +128,7 @@ class Pipeline:
             self._learning.start(self._embed.learn, self._put_off_us)
             self._put_off_us, self._lesson_s = None, time.monotonic() + _LIVE_LESSON_SECONDS
 
-    def _commit(self, batch: Batch, events: pl.DataFrame) -> None:
+    def _commit(self, batch: Batch, events: pl.DataFrame, on_joined: Callable[[], object]) -> None:
         admitted = self._retention.admit(events)
         if len(admitted.rejects):
             batch = replace(
@@ -149,6 +149,7 @@ class Pipeline:
         aside = Tallies(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)
         latest = (facts.impressions["time_us"].to_numpy(), facts.clicks["click_us"].to_numpy())
         newest_us = int(max(times.max(initial=0) for times in latest))
+        on_joined()
         rows = self._writer.commit(tables, facts.tallies.plus(aside), newest_us, batch.progress)
         self._join.settle()
         self._storing.start(self._store.add, rows[IMPRESSIONS], facts.hashes, rows[CLICKS])

@@ -3,10 +3,9 @@
 import time
 from contextlib import closing
 from dataclasses import replace
-from operator import attrgetter
 from threading import Event
 
-from clickloom_featurestore.ahead import ahead
+from clickloom_featurestore.ahead import cued
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
 from clickloom_workers.kafka.source import KafkaSource
@@ -14,8 +13,6 @@ from clickloom_workers.monitoring.pulse import open_pulse
 from clickloom_workers.pipeline import MEMBERSHIP, open_pipeline, require_standalone
 
 _REPORT_SECONDS = 5.0
-# A live batch that is read early only grows stale, and its reading slows the commit before it.
-_is_live = attrgetter("is_live")
 
 
 def run_worker(
@@ -36,13 +33,16 @@ def run_worker(
             closing(KafkaSource(project.settings, before, format, reset_offsets)) as source,
             open_pulse(project) as pulse,
             open_pipeline(project) as pipeline,
-            closing(ahead(source.batches(stop, until_caught_up), _is_live)) as batches,
+            closing(cued(source.batches(stop, until_caught_up))) as batches,
         ):
             reported_s = time.monotonic()
-            for batch in batches:
+            for batch, read_next in batches:
+                # Reading beside a live batch's join slows it: both need the interpreter's lock.
+                if not batch.is_live:
+                    read_next()
                 if pipeline.manifest.sources.get(MEMBERSHIP):
                     batch = replace(batch, progress=batch.progress | {MEMBERSHIP: None})
-                pipeline.process(batch)
+                pipeline.process(batch, on_joined=read_next)
                 pulse.beat(pipeline)
                 if time.monotonic() > reported_s + _REPORT_SECONDS:
                     source.report(pipeline.manifest)
