@@ -17,7 +17,7 @@ from typing import Any, ClassVar
 import numpy as np
 from feast import FeatureStore
 
-from benchmarks.benchmark import Benchmark, Cases
+from benchmarks.benchmark import Benchmark, Cases, Found, Goal
 from benchmarks.inputs import compile_kernels, events, lines_of
 from benchmarks.timing import BenchmarkError, Row, started
 from benchmarks.topics import counted, feed, fill, kafka_project
@@ -85,6 +85,11 @@ class Freshness(Benchmark):
             "quarter": partial(self._measure, "A quarter of the peak", 0.25),
             "half": partial(self._measure, "Half of the peak", 0.5),
         }
+
+    def goals(self, found: Found) -> Iterator[Goal]:
+        for row in found.get("half", ()):
+            work = "From Kafka to a lookup at half the peak rate, p99"
+            yield Goal(work, "The clock", 1, row["p99, s"], "under", " s")
 
     def _parts(self) -> list[Path]:
         return events(self.backlog + self.live * 3 // 2, days=1)

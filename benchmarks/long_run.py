@@ -5,7 +5,6 @@ each measurement. The log is kept for 30 days, and the half-life is short enough
 within that. Memory is what the writer has resident.
 """
 
-import time
 from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
@@ -17,7 +16,7 @@ from typing import Any, ClassVar
 import psutil
 
 from benchmarks.benchmark import Benchmark, Cases
-from benchmarks.timing import Row, clickloom
+from benchmarks.timing import Row, clickloom, cpu_s
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.project import Project
 from clickloom_workers.allocators import reuse_freed_memory
@@ -81,12 +80,12 @@ class LongRun(Benchmark):
             FileSource([str(events)], project.settings, {}, scratch) as source,
             open_pipeline(project) as pipeline,
         ):
-            measured, started_s = 0, time.process_time()
+            measured, started_s = 0, cpu_s()
             for batch in source:
                 pipeline.process(batch)
                 day = (batch.watermark_us / 1e6 - START.timestamp()) / 86_400
                 if day >= (measured + 0.999) * self.days / MEASUREMENTS:
                     pipeline.close_windows(END_OF_TIME_US)
                     pipeline.drain()
-                    yield measure(project, day, time.process_time() - started_s)
-                    measured, started_s = measured + 1, time.process_time()
+                    yield measure(project, day, cpu_s() - started_s)
+                    measured, started_s = measured + 1, cpu_s()

@@ -9,7 +9,6 @@ a share of the same for a constant rate by position: 0% is perfect and 100% know
 """
 
 import argparse
-import time
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,6 +16,7 @@ from tempfile import TemporaryDirectory
 import numpy as np
 import polars as pl
 
+from benchmarks.timing import cpu_s
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
@@ -44,9 +44,9 @@ def run_month(project: Project, shown: pl.DataFrame, cut: bool) -> list[dict]:
         today.sort("timestamp", maintain_order=True).write_ndjson(path)
         ingest(project, [path])
         path.unlink()
-        live, started_s = Registry(project.models).live_version(), time.process_time()
+        live, started_s = Registry(project.models).live_version(), cpu_s()
         result = train(project)
-        seconds = time.process_time() - started_s
+        seconds = cpu_s() - started_s
         days.append({"day": day, "live": live, "night": result.outcome, "CPU s": seconds})
         print(f"day {day}: {result.reason}", flush=True)
     return days

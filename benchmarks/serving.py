@@ -44,6 +44,7 @@ from clickloom_workers.jobs.init import init_project
 from infra.redis_server import running_redis
 
 Page = list[dict[str, str]]
+_HTTP = "HTTP, worker paused"
 _INGESTING, _TARGETS = "Worker ingesting", {20: 20, 200: 50}
 # For each size of page: how many Redis holds, and the calls a round to Redis and to clickloom.
 PLANS = {20: (100, 20, 100), 200: (5, 1, 15)}
@@ -135,6 +136,8 @@ class Serving(Benchmark):
                     yield Goal(
                         "Online lookup of 20 ads, p99", "Feast on Redis", 10, row["Ratio, p99"]
                     )
+            elif row["Case"] == _HTTP:
+                yield Goal("`serve` of 20 ads", "`feast serve` on Redis", 10, row["Ratio, median"])
 
     def _lookups(self) -> Iterator[Row]:
         self.prepare()
@@ -225,4 +228,4 @@ class Serving(Benchmark):
             name, reply = "click_probability", features(held[0])
             stored = reply["results"][reply["metadata"]["feature_names"].index(name)]["values"]
             assert_same({name: [ad[name] for ad in score(held[0])["ads"]]}, {name: stored}, [name])
-            return self._compare("HTTP, worker paused", score, features, fresh, held, 8)
+            return self._compare(_HTTP, score, features, fresh, held, 8)

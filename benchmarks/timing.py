@@ -29,7 +29,7 @@ class BenchmarkError(Exception):
 class Cost(NamedTuple):
     wall_s: float
     cpu_s: float
-    peak_mib: float = 0  # private and shared memory; cached pages of files are left out
+    peak_mib: float = 0  # private and shared memory; not cached pages of files, nor a child process
     stall_s: float = 0  # the longest time from one commit to the next
 
 
@@ -113,6 +113,11 @@ def run_peer(script: str, *arguments: object) -> None:
     command = [PEER_PYTHON, PEER_SOURCES / script, *arguments]
     with Child(command, OPENBLAS_NUM_THREADS="1", OMP_NUM_THREADS="1") as child:
         child.finish()
+
+
+def cpu_s() -> float:
+    """Of this process, and of its children that have ended, such as those of folds."""
+    return sum(os.times()[:4])
 
 
 def require_equal(what: str, found: object, expected: object) -> None:

@@ -16,8 +16,9 @@ _SETTINGS = """\
 `CLICKLOOM_COUNTERS__HALF_LIFE=none` sets `counters.half_life`. Durations are written as `"30m"` or
 `"7d"`, and sizes as `"512MiB"`. An unknown key is an error that names the nearest known one.
 
-`attributes`, the families, `counters.half_life`, `counters.positions` and the embedding's method
-and size shape the stored state. After changing one, run [`rebuild`](state.md).
+`attributes`, the families, `counters.half_life`, `counters.positions` and [some of the embedding's
+settings](embeddings.md#settings) shape the stored state. After changing one, run
+[`rebuild`](state.md).
 """
 
 _FEATURES = """\
@@ -35,14 +36,14 @@ Each family has the view `<family>_stats`, with these features:
 | `<family>_impressions`, `<family>_clicks` | Sums that halve every half-life |
 | `<family>_expected_clicks` | Each position's impressions, times the overall click rate there |
 | `<family>_coec` | (clicks + k) / (expected clicks + k); k is `counters.prior_clicks` |
-| `<family>_ctr_p<position>` | With `ctr_by_position`: the click rate in each position slot |
+| `<family>_ctr_p<position>` | With `ctr_by_position`, as in `query_ad`: each slot's click rate |
 
 Add a family, or remove one, in `clickloom.toml`:
 
 ```toml
 [counters.families]
 geo_ad = ["geo", "ad_id"]
-query_today = { fields = ["query"], half_life = "12h" }
+query_today = { fields = ["query"], half_life = "12h", ctr_by_position = true }
 user_query_url = []
 ```
 """
@@ -74,6 +75,7 @@ def features_page() -> str:
     ]
     views = feature_views(settings)
     others = [(f"`{view}`", _code(views[view])) for view in ("similarity", "lexical")]
+    others.append(("`text_similarity`", "The similarities, prefixed `text_`, for any text"))
     others.append(("`prediction`", "`click_probability` at the top position, `model_version`"))
     return "\n".join(
         [

@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f infra/Dockerfile -t clickloom:0.1.0 .
+# From the repository's root: docker build -f infra/Dockerfile -t clickloom:0.2.0 .
 FROM python:3.11-slim-bookworm AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY models /source/models

@@ -2,7 +2,7 @@
 name: clickloom
 
 x-clickloom: &clickloom
-  image: clickloom:0.1.0
+  image: clickloom:0.2.0
   pull_policy: never
   init: true
   restart: unless-stopped

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 
 _NICENESS = 10  # a tenth of the usual share: a busy machine slows it, and cannot starve it
 
@@ -9,4 +10,5 @@ _NICENESS = 10  # a tenth of the usual share: a busy machine slows it, and canno
 def give_way() -> None:
     """For the calling thread. Elsewhere than on Linux it would hold for the whole process."""
     if sys.platform == "linux":
-        os.nice(_NICENESS)
+        with suppress(PermissionError):  # a sandbox may forbid it
+            os.nice(_NICENESS)

@@ -5,7 +5,6 @@ The replay has a private table and a scratch RocksDB, so one pass serves a log o
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,6 +28,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
+from clickloom_models.units import datetime_of
 
 Choice = Callable[[pl.DataFrame], Array]
 _SLICE_ROWS = 1 << 16
@@ -87,7 +87,7 @@ class History:
     def require(self, time_us: int) -> None:
         """Refuse a moment that retention has taken."""
         if time_us < self.start_us:
-            start = datetime.fromtimestamp(self.start_us / 1e6, UTC).isoformat()
+            start = datetime_of(self.start_us).isoformat()
             raise ClickloomError(
                 f"History starts at {start}: retention.log has dropped the rows before that. "
                 "Ask for later moments, or restore an older backup into another project."

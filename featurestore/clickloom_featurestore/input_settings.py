@@ -41,6 +41,14 @@ class InputSettings(Section, frozen=True):
     click_delay: Annotated[
         Duration, Meta(description="How long after a row marked as clicked its click comes")
     ] = Duration("10s")
+    repeats: Annotated[
+        Literal["refuse", "count"],
+        Meta(description="For rows with no id that equal those of another file"),
+    ] = "refuse"
+    max_gap: Annotated[
+        Duration,
+        Meta(description='How far past the rest of its files a few rows may be stamped; or "none"'),
+    ] = Duration("7d")
 
     def __post_init__(self) -> None:
         try:

@@ -1,6 +1,7 @@
 """A project folder: its settings, and where each part of its state lies."""
 
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -76,6 +77,9 @@ class Project:
                     "Wait for it to finish, or stop it."
                 )
             finish_swap(self.state)
+            if not self.log.exists():  # it will hold users and their queries
+                with suppress(PermissionError):  # another's folder, such as a mounted volume
+                    self.state.chmod(self.state.stat().st_mode & ~stat.S_IRWXO)
             yield
 
     @contextmanager

@@ -31,8 +31,6 @@ def rocks_options() -> Options:
     options.set_compression_type(DBCompressionType.none())
     options.set_compaction_style(DBCompactionStyle.universal())
     options.set_level_zero_file_num_compaction_trigger(12)
-    # Filters and indexes are then read in the page cache, and not copied to the heap.
-    options.set_allow_mmap_reads(True)
     options.set_max_open_files(-1)  # a secondary must hold files that the writer may delete
     options.set_keep_log_file_num(2)
     return options

@@ -23,7 +23,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       containers:
         - name: join
-          image: clickloom:0.1.0
+          image: clickloom:0.2.0
           command: [clickloom, worker, --cluster, --role, join, --metrics-host, 0.0.0.0, --metrics-port, "9464"]
           envFrom:
             - secretRef: {name: clickloom, optional: true}

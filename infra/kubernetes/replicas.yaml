@@ -24,7 +24,7 @@ spec:
         seccompProfile: {type: RuntimeDefault}
       initContainers:
         - name: init
-          image: clickloom:0.1.0
+          image: clickloom:0.2.0
           command: [clickloom, init]
           envFrom:
             - secretRef: {name: clickloom, optional: true}
@@ -34,7 +34,7 @@ spec:
             - {name: settings, mountPath: /project/clickloom.toml, subPath: clickloom.toml}
       containers:
         - name: worker
-          image: clickloom:0.1.0
+          image: clickloom:0.2.0
           command: [clickloom, worker, --cluster, --role, embed, --metrics-host, 0.0.0.0, --metrics-port, "9464"]
           envFrom:
             - secretRef: {name: clickloom, optional: true}
@@ -46,7 +46,7 @@ spec:
           ports: [{name: worker-metrics, containerPort: 9464}]
           resources: {requests: {cpu: "2", memory: 3Gi}}
         - name: trainer
-          image: clickloom:0.1.0
+          image: clickloom:0.2.0
           command: [clickloom, train, --every, 1h, --metrics-host, 0.0.0.0, --metrics-port, "9465"]
           envFrom:
             - secretRef: {name: clickloom, optional: true}
@@ -58,7 +58,7 @@ spec:
           ports: [{name: trainer-metrics, containerPort: 9465}]
           resources: {requests: {cpu: 500m, memory: 2Gi}}
         - name: feast
-          image: clickloom:0.1.0
+          image: clickloom:0.2.0
           command: [feast, serve, --host, 0.0.0.0, --port, "6566"]
           envFrom:
             - secretRef: {name: clickloom, optional: true}

@@ -1,6 +1,12 @@
-"""Settings with units. Each is the text the user wrote, and knows its value."""
+"""Times and sizes. A setting with a unit is the text the user wrote, and knows its value."""
+
+from datetime import UTC, datetime, timedelta
 
 import humanfriendly
+
+
+def datetime_of(time_us: float) -> datetime:
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time_us)
 
 
 class Duration(str):

@@ -94,6 +94,37 @@ def test_eviction_during_a_fold_keeps_the_keys_that_it_has_not_written(tmp_path)
         assert store.evictions and found == {(int(key), 0): 1 for key in KEYS[:6400]}
 
 
+def test_large_table_evicts_a_few_shards_at_a_time_and_loses_no_count(tmp_path):
+    keys = np.random.default_rng(2).integers(1, 2**64, 1_500_000, dtype=np.uint64)
+    with CellStore(tmp_path / "cells", 48 << 20, shared=tmp_path) as store:
+        store.publish()
+        shrunk = []
+        for part in (*np.split(keys, 500), keys[:3000]):
+            before = store.table.used.copy()
+            add(store, part)
+            shrunk.append(np.mean(store.table.used < before))
+            if store._fold:  # of more than 2**18 keys, so a child process writes it
+                store._fold.result()
+        assert store.evictions and 0 < max(shrunk) < 0.2
+        found = counts(CellReader(tmp_path / "cells", tmp_path), keys[::100])
+    assert found == {(int(key), 0): 1 + (at < 30) for at, key in enumerate(keys[::100])}
+
+
+def test_filter_grows_to_half_the_table_and_is_kept_across_a_restart(tmp_path):
+    keys = np.random.default_rng(3).integers(1, 2**64, 80_000, dtype=np.uint64)
+    reader, path, sizes = CellReader(tmp_path / "cells", tmp_path), tmp_path / "cells" / FILTER, []
+    with open_store(tmp_path) as store:
+        for stop in range(1000, len(keys) + 1, 1000):
+            add(store, keys[stop - 1000 : stop])
+            assert len(counts(reader, keys[:stop:50])) == stop // 50
+            sizes.append(path.stat().st_size)
+        assert store.cold_reads < len(keys) // 10  # each is a false alarm
+    assert (min(sizes), max(sizes)) == (MIN_TABLE_BYTES // 16, MIN_TABLE_BYTES // 2)
+    inode = path.stat().st_ino
+    with open_store(tmp_path):
+        assert path.stat().st_ino == inode and len(counts(reader, keys)) == len(keys)
+
+
 def test_reopened_database_keeps_its_bloom_filters(tmp_path):
     for _ in range(2):
         open_writer(tmp_path).close()

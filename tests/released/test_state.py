@@ -14,7 +14,10 @@ from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.lookup import lookup
+from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.reading.messages import MessageDecoder
 from tests.conftest import read_events, write_lines
+from tests.processes import run
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_history_matches, assert_log_matches
 
@@ -46,3 +49,34 @@ def test_counters_and_log_are_whole_and_take_more_events(project):
     assert_log_matches(project, reference)
     assert_counters_match(project, reference)
     assert_history_matches(project, reference, every=101)
+
+
+def test_its_log_files_merge_with_new_ones(project):
+    def new(number):
+        return events[0] | {"impression_id": f"new{number}", "request_id": f"new{number}"}
+
+    events, old = read_events(project.folder / "events.jsonl"), set(project.log.glob("impr*"))
+    decoder = MessageDecoder(project.settings)
+    with project.writer_lock(), open_pipeline(project) as pipeline:
+        for number in range(60):
+            events.append(new(number))
+            pipeline.process(decoder.decode([json.dumps(events[-1]).encode()], str, None))
+    assert old and not any(path.exists() for path in old)
+    assert_log_matches(project, Reference(events, project.settings))
+
+
+@pytest.mark.parametrize(
+    "command",
+    ["ingest events.jsonl", "worker", "train", "rebuild", "forget --user-id u1", "export -o rows"],
+)
+def test_state_of_a_newer_format_is_refused_untouched(project, command):
+    def contents():
+        files = filter(Path.is_file, project.state.rglob("*"))
+        return {path: data for path in files if (data := path.read_bytes())}  # locks are empty
+
+    path = project.log / "manifest.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format": 1000}))
+    before = contents()
+    finished = run(["clickloom", *command.split()], cwd=project.folder)
+    assert finished.returncode == 1 and "has format 1000" in finished.stderr
+    assert contents() == before

@@ -1,8 +1,10 @@
 import json
 import re
 import shlex
+import stat
 import subprocess
 import sys
+from pathlib import Path
 
 import polars as pl
 import pytest
@@ -101,3 +103,18 @@ def test_status_loads_no_heavy_library(demo):
 
 def test_terminal_escapes_are_shown_as_text():
     assert printable("caf\u00e9 \x1b[2J\x9b\r") == "caf\u00e9 \\x1b[2J\\x9b\\r"
+
+
+def test_other_users_cannot_read_a_new_project_or_its_backup(demo, tmp_path):
+    folder, _ = demo
+    clickloom(folder, "backup", tmp_path / "backup")
+    kept = next(filter(Path.is_dir, (tmp_path / "backup").iterdir()))
+    for path in (folder / "state", folder / "clickloom.toml", kept):
+        assert not path.stat().st_mode & stat.S_IRWXO
+
+
+def test_version_is_the_newest_in_the_changelog(tmp_path):
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    assert (
+        clickloom(tmp_path, "--version").stdout.split()[-1] == re.findall("## (.*)", changelog)[0]
+    )

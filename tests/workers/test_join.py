@@ -2,9 +2,13 @@ import json
 import math
 from itertools import permutations
 
+import polars as pl
 import pytest
 from msgspec.structs import asdict
 
+from clickloom_featurestore.catalogue.changes import values_as_of
+from clickloom_featurestore.log.reader import open_log
+from clickloom_featurestore.log.tables import CATALOGUE
 from clickloom_featurestore.online import OnlineReader
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.pipeline import open_pipeline
@@ -187,3 +191,34 @@ def test_older_file_that_repeats_the_catalogue_adds_one_change(make_project):
     for day in (86_400, 0):
         feed(project, [shown(day + n, impression_id=f"{day + n}", title="t") for n in range(50)])
     assert project.manifest().table("catalogue").stop == 2
+
+
+def advertiser_at(project, seconds):
+    asked = pl.DataFrame({"time_us": [(START_MS + 1000 * seconds) * 1000], "ad_id": "a"})
+    with open_log(project.log) as log:
+        return values_as_of(log.scan(CATALOGUE), asked.with_columns(field=pl.lit("advertiser_id")))[
+            0
+        ]
+
+
+def test_late_change_gives_way_to_a_later_sighting_in_history_as_it_does_online(make_project):
+    project = make_project({"counters.half_life": "none"})
+    sightings = [(10, "v1"), (30, "v1"), (20, "v2")]
+    feed(project, *[[shown(at, impression_id=f"{at}", advertiser_id=v)] for at, v in sightings])
+    assert [advertiser_at(project, seconds) for seconds in (15, 25, 35)] == ["v1", "v2", "v1"]
+    assert feature(project, "advertiser_impressions", ad_id="a") == 2
+
+
+@pytest.mark.parametrize("carried", [{}, {"advertiser_id": "v1"}])
+@pytest.mark.parametrize("together", [False, True])
+def test_undated_change_holds_from_its_arrival(make_project, carried, together):
+    def undated(advertiser):
+        return {"type": "ad", "ad_id": "a", "advertiser_id": advertiser}
+
+    project = make_project({"counters.half_life": "none"})
+    events = [undated("v1"), *(shown(at, impression_id=f"{at}", **carried) for at in (10, 20))]
+    events += [undated("v2"), shown(30, impression_id="30"), undated("v2")]
+    feed(project, *([events] if together else [[event] for event in events]))
+    assert logged_impressions(project)["advertiser_id"].to_list() == ["v1", "v1", "v2"]
+    assert [advertiser_at(project, seconds) for seconds in (5, 20, 21)] == ["v1", "v1", "v2"]
+    assert feature(project, "advertiser_impressions", ad_id="a") == 1

@@ -3,6 +3,7 @@ import shutil
 import signal
 import subprocess
 from contextlib import closing
+from itertools import islice
 from threading import Event
 
 import pytest
@@ -10,6 +11,7 @@ from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from clickloom_featurestore.matrix import MatrixReader
+from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.dead_letters import replay_dead_letters
 from clickloom_workers.jobs.worker import run_worker
 from clickloom_workers.kafka.source import KafkaSource
@@ -53,6 +55,44 @@ def test_two_topics_of_unlike_partitions_give_the_reference(
     assert worker.wait(30) == 0
     assert_log_matches(project, reference)
     assert_counters_match(project, reference)
+
+
+def test_closed_terminal_stops_the_worker_cleanly(broker, one_topic, start):
+    topic, project = one_topic
+    produce_lines(broker, impressions(topic, range(3)))
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
+    worker = start(project.folder, "worker")
+    signal.signal(signal.SIGHUP, inherited)
+    wait_until(lambda: project.manifest().tallies.impressions == 3)
+    worker.send_signal(signal.SIGHUP)
+    assert worker.wait(30) == 0
+
+
+def test_backlog_is_not_live_until_its_end(broker, one_topic):
+    topic, project = one_topic
+    produce_lines(broker, impressions(topic, range(100_000)))
+    with closing(KafkaSource(project.settings, project.manifest(), None, False)) as source:
+        batches = source.batches(Event(), False)
+        assert not next(each for each in batches if len(each.events)).is_live
+        assert any(each.is_live and each.is_empty for each in islice(batches, 300))
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_new_worker_stops_at_positions_that_start_elsewhere(broker, make_project, first):
+    """Our own layout starts at 1, and UBI is taken to start at 0."""
+    topic, rows = broker.create_topic(1), []
+    for number in range(90):
+        position = first + number % 3
+        row = {"timestamp": 1772359200, "ad_id": "a", "impression_id": number, "position": position}
+        rows.append((topic, json.dumps(row | {"type": "impression"})))
+    produce_lines(broker, rows)
+    settings = kafka_settings(broker, topic, topic) | {"input.format": ["clickloom", "ubi"][first]}
+    settings |= {f"input.fields.{name}": name for name in (*row, "type")}
+    project = make_project(settings)
+    with pytest.raises(ClickloomError, match=r"input\.first_position"):
+        run_worker(project, Event(), until_caught_up=True)
+    project = new_project(project.folder, settings | {"input.first_position": first})
+    assert run_worker(project, Event(), until_caught_up=True).impressions == 90
 
 
 def test_bad_messages_do_not_stop_their_batch(broker, one_topic):
@@ -143,7 +183,7 @@ def test_dead_letters_reach_their_topic_and_count_once_replayed(broker, make_pro
     assert run_worker(project, Event(), until_caught_up=True).rejected == 2
     assert read_topic(broker, letters) == [row.encode()] * 2
     project = new_project(project.folder, settings | {"input.fields.ad_id": "sku"})
-    assert replay_dead_letters(project) == replay_dead_letters(project) == 2
+    assert [replay_dead_letters(project) for _ in range(2)] == [2, 0]
     added = run_worker(project, Event(), until_caught_up=True)
     assert (added.impressions, added.clicks, added.rejected) == (2, 2, 0)
 

@@ -5,6 +5,7 @@ from enum import IntEnum
 
 import polars as pl
 
+from clickloom_featurestore.cells.table import CELL
 from clickloom_featurestore.families import hashed_fields, text_fields
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_featurestore.settings import Settings
@@ -37,7 +38,7 @@ def event_schema(attributes: tuple[str, ...]) -> pl.Schema:
 
 def batch_limit(settings: Settings) -> int:
     """The most events that one commit takes: they must all fit in half of a join table."""
-    cells = settings.join.table_bytes // 32
+    cells = settings.join.table_bytes // CELL.itemsize
     return min(cells // (2 * len(hashed_fields(settings.attributes))), 1 << 16)
 
 

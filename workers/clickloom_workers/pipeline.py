@@ -97,6 +97,8 @@ class Pipeline:
     def process(self, batch: Batch, on_joined: Callable[[], object] = lambda: None) -> None:
         """Commit a batch. An empty one only lets time pass."""
         events, limit = batch.events, self._limit
+        for store in self.stores.values():
+            store.has_slack = batch.is_live
         # Sources keep to the limit where they can. Else their position goes with the last part,
         # and after a crash before it, the earlier parts are dropped as duplicates.
         while len(events) > limit:
@@ -110,8 +112,8 @@ class Pipeline:
         self.close_windows(batch.watermark_us, is_live=batch.is_live)
 
     def close_windows(self, watermark_us: int, *, is_live: bool = False) -> None:
-        self._retention.tend()
         self._put_off_us = watermark_us
+        self._retention.tend()
         if not (is_live and (self._learning.is_busy or time.monotonic() < self._lesson_s)):
             self._learn()
         if watermark_us == END_OF_TIME_US:

@@ -10,7 +10,8 @@ from clickloom_models.jit import Array, kernel, step
 # seen, unless `spare` is set: then another value has been seen too.
 ENTRY = cell_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
 AD_SALT, USER_SALT = np.uint64(0xAD), np.uint64(0x05E2)
-NEW, FILLED, FILLED_FROM_LATER = 1, 2, 3
+# What a value was. A new one may also be OUTDATED by the entry, or a REVISION that has no date.
+NEW, OUTDATED, REVISION, FILLED, FILLED_FROM_LATER = 1, 2, 4, 8, 16
 
 
 def owner_keys(salt: np.uint64, owners: Array) -> Array:
@@ -24,9 +25,18 @@ def _whole_seconds(time_us: int) -> int:
 
 @kernel
 def observe(
-    cells: Array, versions: Array, rows: Array, owners: Array, times_us: Array, values: Array
+    cells: Array,
+    versions: Array,
+    rows: Array,
+    owners: Array,
+    times_us: Array,
+    arrivals_us: Array,
+    values: Array,
 ) -> Array:
-    """Learn the given `values[field, event]`, fill in the rest, and say which was which."""
+    """Learn the given `values[field, event]`, fill in the rest, and say which was which.
+
+    A field's first value needs no date. A later one without a date holds from its arrival.
+    """
     outcomes = np.zeros(values.shape, np.uint8)
     for field in range(len(values)):
         for event in range(len(owners)):
@@ -34,6 +44,11 @@ def observe(
             if at < 0:
                 continue
             entry, value, time_us = cells[at], values[field, event], times_us[event]
+            revises = (
+                time_us == 0 and entry.value != 0 and (value != entry.value or entry.spare != 0)
+            )
+            if revises:
+                time_us = arrivals_us[event]
             current = time_us >= min(entry.time_us, entry.since_s * 1_000_000)
             if value == 0:
                 if entry.value != 0:
@@ -41,7 +56,8 @@ def observe(
                     outcomes[field, event] = FILLED if current else FILLED_FROM_LATER
                 continue
             if value != entry.value or not current:
-                outcomes[field, event] = NEW
+                outdated = value != entry.value and time_us < entry.time_us
+                outcomes[field, event] = NEW + OUTDATED * outdated + REVISION * revises
             toggle_lock(versions, at)
             if entry.value != 0 and value != entry.value:
                 entry.spare = 1

@@ -14,6 +14,8 @@ from clickloom_featurestore.catalogue.entries import (
     FILLED,
     FILLED_FROM_LATER,
     NEW,
+    OUTDATED,
+    REVISION,
     USER_SALT,
     observe,
     owner_keys,
@@ -24,7 +26,7 @@ from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
 from clickloom_featurestore.keys import hash_column
 from clickloom_featurestore.log.reader import Log
-from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA
+from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA, IMPRESSIONS
 from clickloom_featurestore.rocks import open_writer
 from clickloom_models.jit import Array
 
@@ -36,6 +38,18 @@ class Resolved(NamedTuple):
     events: pl.DataFrame
     changes: pl.DataFrame
     redo: pl.DataFrame
+
+
+def _changes(times_us: Array, ads: pl.Series, fields: Array, values: pl.Series) -> pl.DataFrame:
+    columns = pl.Series(times_us), ads, _FIELD_NAMES[fields], values
+    return pl.DataFrame(columns, CATALOGUE_SCHEMA, orient="col")
+
+
+def _arrivals_us(shown_us: Array, log: Log) -> Array:
+    """For each event, just after the newest impression so far. Batches make no difference to it."""
+    logged_us = max((each.max_us for each in log.manifest.table(IMPRESSIONS).segments), default=0)
+    newest_us = np.maximum(np.maximum.accumulate(shown_us), logged_us)
+    return newest_us + (newest_us > 0)
 
 
 class CatalogueWriter:
@@ -59,9 +73,14 @@ class CatalogueWriter:
             (owner_keys(USER_SALT, users), profiles.max(axis=1, initial=0) != 0),
         )
         cells, versions = self.store.table.cells.view(ENTRY), self.store.table.versions
-        outcomes = observe(cells, versions, ad_rows, ad_of, times_us, hashes[AD_PART])
-        observe(cells, versions, user_rows, user_of, times_us, profiles)
-        changes = self._record_changes(events, hashes[AD_PART], outcomes)
+        arrivals_us = _arrivals_us(times_us * (events["position"].to_numpy() > 0), log)
+        outcomes = observe(cells, versions, ad_rows, ad_of, times_us, arrivals_us, hashes[AD_PART])
+        observe(cells, versions, user_rows, user_of, times_us, times_us, profiles)
+        changes = self._record_changes(events, hashes[AD_PART], outcomes, arrivals_us)
+        if len(places := np.flatnonzero(outcomes & OUTDATED)):
+            fields, rows = np.divmod(places, len(events))
+            standing = cells[ad_rows[ad_of[rows], fields]]
+            changes = changes.vstack(self._restated(events["ad_id"][rows], standing))
         for index, name in enumerate(AD_FIELDS):
             if outcomes[index].max(initial=0) >= FILLED:
                 values = hashes[AD_PART][index]
@@ -84,9 +103,11 @@ class CatalogueWriter:
         parts = np.split(rows, np.cumsum([each.size for each in keys[:-1]]))
         return [part.reshape(each.shape) for part, each in zip(parts, keys, strict=True)]
 
-    def _record_changes(self, events: pl.DataFrame, values: Array, outcomes: Array) -> pl.DataFrame:
+    def _record_changes(
+        self, events: pl.DataFrame, values: Array, outcomes: Array, arrivals_us: Array
+    ) -> pl.DataFrame:
         """The new values as rows for the log, once their texts are safe on disk."""
-        if not len(places := np.flatnonzero(outcomes == NEW)):
+        if not len(places := np.flatnonzero(outcomes & NEW)):
             return _NO_CHANGES
         fields, rows = np.divmod(places, len(events))
         new = pl.concat([events[name] for name in AD_FIELDS])[places]
@@ -99,8 +120,15 @@ class CatalogueWriter:
                 batch.put(key.to_bytes(8, "big"), text.encode())
             self._database.write(batch, durable)
             self._texts.add(texts)
-        columns = events["time_us"][rows], events["ad_id"][rows], _FIELD_NAMES[fields], new
-        return pl.DataFrame(columns, CATALOGUE_SCHEMA, orient="col")
+        is_revision = outcomes[fields, rows] & REVISION
+        times_us = np.where(is_revision, arrivals_us[rows], events["time_us"].to_numpy()[rows])
+        return _changes(times_us, events["ad_id"][rows], fields, new)
+
+    def _restated(self, ads: pl.Series, entries: Array) -> pl.DataFrame:
+        """The log lacks a value's later sightings, so a late change would seem to outlast it."""
+        texts = pl.Series(self._texts.get(entries["value"].tolist()), dtype=pl.String)
+        rows = _changes(entries["time_us"].copy(), ads, entries["slot"].astype(np.int64), texts)
+        return rows.unique(maintain_order=True)
 
     def _filled(self, column: pl.Series, values: Array, missing: Array) -> pl.Series:
         distinct, each = np.unique(values * missing, return_inverse=True)

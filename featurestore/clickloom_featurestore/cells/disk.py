@@ -6,7 +6,6 @@ import shutil
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from itertools import chain, islice
 from pathlib import Path
 
@@ -15,7 +14,7 @@ import numpy as np
 from rocksdict import BottommostLevelCompaction, CompactOptions, IngestExternalFileOptions, Rdict
 
 from clickloom_featurestore.cells.key_filter import KeyFilter
-from clickloom_featurestore.cells.sorted_file import Chunk, open_file, write_aside, write_here
+from clickloom_featurestore.cells.sorted_file import Chunk, Write, open_file, write_here
 from clickloom_featurestore.cells.table import ANY_SLOT, CELL
 from clickloom_featurestore.rocks import open_writer
 from clickloom_featurestore.rocks_clone import clone_database
@@ -26,7 +25,6 @@ _POSITION_KEY = bytes(8)  # no cell has key 0
 _VALUE_BYTES = CELL.itemsize - 8
 _KEYS_AT_ONCE = 2048  # the interpreter's lock is held for this many
 _KEYS_A_CHUNK = 1 << 14
-_MANY_KEYS = 1 << 18  # fewer are not worth starting a process
 
 
 def encode_keys(keys: Array) -> list[bytes]:
@@ -74,7 +72,7 @@ def _pack(words: Array, starts: Array, stored_keys: Array, sizes: Array, pairs: 
 
 def _chunks(cells: Array, keys: Array, starts: Array) -> Iterator[Chunk]:
     words = cells.view(np.uint64).reshape(-1, 4)
-    pairs = np.empty(min(4 * len(cells), 3 * ANY_SLOT * _KEYS_A_CHUNK), np.uint64)
+    pairs = np.empty(min(4 * len(cells), (1 + 3 * ANY_SLOT) * _KEYS_A_CHUNK), np.uint64)
     for first in range(0, len(keys), _KEYS_A_CHUNK):
         part = slice(first, first + _KEYS_A_CHUNK)
         stored_keys = keys[part].astype(">u8").view(np.uint64)
@@ -111,7 +109,7 @@ class Disk:
         values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
         return decode_cells(keys, values)[0]  # type: ignore[arg-type]
 
-    def write(self, cells: Array, position: dict[str, int], awaited: bool = True) -> None:
+    def write(self, cells: Array, position: dict[str, int], write: Write = write_here) -> None:
         """Replace these keys, which are nearly in order, and their log position in one step."""
         keys, starts = np.empty(len(cells), np.uint64), np.empty(len(cells), np.uint32)
         count = _list_keys(cells, keys, starts)
@@ -119,7 +117,6 @@ class Disk:
         self._filter.add(keys, self._key_count())  # it may hold too much, never too little
         text = msgspec.json.encode(position)
         first = np.uint16(len(text)).tobytes(), _POSITION_KEY + text
-        write = partial(write_aside, awaited=awaited) if len(keys) > _MANY_KEYS else write_here
         with self._ingesting() as path:
             write(path, chain([first], _chunks(cells, keys, starts)))
         self.position, self.is_empty = position, False

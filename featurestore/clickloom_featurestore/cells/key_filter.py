@@ -19,6 +19,8 @@ class KeyFilter:
 
     def __init__(self, path: Path, table_bytes: int, count: int, keys: Iterable[Array]) -> None:
         self._path = path
+        for abandoned in path.parent.glob(f".{path.name}.*.draft"):
+            abandoned.unlink()
         self._sizes = [growth * max(table_bytes // 128, 128) for growth in _GROWTHS]
         found, wanted = path.stat().st_size // 8 if path.exists() else 0, self._size_for(count)
         if found in self._sizes and 2 * found >= wanted:

@@ -55,10 +55,10 @@ class CellReader:
             self._checked_at = now
         deadline = now + _PATIENCE_SECONDS
         while True:
-            _, _, table, stored = mapping = self._current()
+            _, _, table, stored = self._current()
             unsettled = gather(table.cells, table.versions, stored, keys, cells, counts)
-            if self._current().changes != mapping.changes:
-                continue  # the filter may have been replaced, and the old one lacks this fold
+            if len(self._current().stored) != len(stored):
+                continue  # the filter has grown, and the old one lacks the last fold
             if not unsettled:
                 break
             if counts.min() != BUSY or time.monotonic() > deadline or not self._writer_is_alive():

@@ -1,7 +1,7 @@
 """Writing keys in rising order as a file that RocksDB can ingest.
 
 rocksdict holds the interpreter's lock while it writes, which would slow every other thread. So a
-large file is written by a child process, which runs this module. Keep its imports light.
+large fold beside them is left to a child process, which runs this module. Keep its imports light.
 """
 
 import io
@@ -10,7 +10,7 @@ import os
 import signal
 import subprocess
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -24,6 +24,7 @@ from clickloom_models.errors import ClickloomError
 
 # The sizes of some values, as uint16; and their 8-byte keys, each followed by its value.
 Chunk = tuple[bytes, bytes]
+Write = Callable[[Path, Iterable[Chunk]], None]
 _STOP_SIGNALS = {signal.SIGHUP, signal.SIGINT, signal.SIGTERM}
 
 
@@ -43,15 +44,15 @@ def write_here(path: Path, chunks: Iterable[Chunk]) -> None:
     file.finish()
 
 
-def write_aside(path: Path, chunks: Iterable[Chunk], awaited: bool) -> None:
+def write_aside(path: Path, chunks: Iterable[Chunk], gives_way: bool) -> None:
     # The child inherits this mask. A stop that is sent to all our processes must let it finish.
     mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
     try:
         child = subprocess.Popen(
-            [sys.executable, "-P", "-m", __name__, path, "awaited" * awaited],
+            [sys.executable, "-P", "-m", __name__, path, str(gives_way)],
             stdin=subprocess.PIPE,
             stderr=subprocess.PIPE,
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, filter(None, sys.path)))},
         )
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
@@ -68,6 +69,6 @@ def write_aside(path: Path, chunks: Iterable[Chunk], awaited: bool) -> None:
 
 
 if __name__ == "__main__":
-    if not sys.argv[2]:
+    if sys.argv[2] == "True":
         give_way()
     write_here(Path(sys.argv[1]), iter(partial(marshal.load, sys.stdin.buffer), None))

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -11,6 +12,7 @@ import numpy as np
 from clickloom_featurestore.cells import table as kernels
 from clickloom_featurestore.cells.disk import Disk
 from clickloom_featurestore.cells.sharing import SharedMemory
+from clickloom_featurestore.cells.sorted_file import Write, write_aside, write_here
 from clickloom_featurestore.cells.table import (
     CELL,
     COLD,
@@ -27,6 +29,7 @@ MIN_TABLE_BYTES = 1 << 18
 # A restart replays the log from the last fold. These two bound that work.
 _FOLD_AFTER_SECONDS = 300
 _FOLD_AFTER_RESERVATIONS = 100_000_000
+_MANY_KEYS = 1 << 18  # a fold of fewer is not worth starting a process
 _KEPT_CELLS = SHARD_CELLS // 2  # of a shard, through an eviction
 # Shards reach this mark at different moments, which spreads an eviction over many small batches.
 _MARGIN_CELLS = 64
@@ -75,6 +78,7 @@ class CellStore:
             raise
         self.table = Table.over(self._shared.memory if self._shared else _private_memory(size))
         self.position = dict(self.disk.position)
+        self.has_slack = False  # the owner keeps up, so a fold may take its time
         self._scratch = scratch
         self._folder_thread = ThreadPoolExecutor(1, "fold")
         self._fold: Future[None] | None = None
@@ -159,7 +163,8 @@ class CellStore:
             or time.monotonic() > self._fold_time + _FOLD_AFTER_SECONDS
         )
         if due and self._fold is None and not self._scratch:
-            self._start_fold(awaited=False)
+            aside = partial(write_aside, gives_way=self.has_slack)
+            self._start_fold(aside if self._dirty_keys > _MANY_KEYS else write_here)
 
     def _try_reserve(self, keys: Array, slots: Array) -> Array | None:
         stored = _NO_KEYS if self.disk.is_empty else self.disk.filter
@@ -184,14 +189,14 @@ class CellStore:
         self._dirty_keys += dirtied
         return rows if had_room else None
 
-    def _start_fold(self, awaited: bool = True) -> None:
+    def _start_fold(self, write: Write = write_here) -> None:
         self._finish_fold()
         self._fold_time, self._reservations = time.monotonic(), 0
         if self._dirty_keys or self.position != self.disk.position:
             dirty = self._taken[: kernels.take_dirty(self.table.cells, self._taken)]
             self._dirty_keys = 0
             self._fold = self._folder_thread.submit(
-                self.disk.write, dirty, dict(self.position), awaited
+                self.disk.write, dirty, dict(self.position), write
             )
 
     def _finish_fold(self) -> None:

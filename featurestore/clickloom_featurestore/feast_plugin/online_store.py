@@ -7,7 +7,7 @@ the path through `online_read`.
 import asyncio
 import time
 from collections.abc import Callable, Sequence
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from typing import Any, NamedTuple
 
 from feast import FeatureService, FeatureView, RepoConfig, metrics
@@ -28,6 +28,7 @@ from clickloom_featurestore.feast_plugin.store_config import StoreConfig, with_i
 from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
+from clickloom_models.units import datetime_of
 
 _MOST_PLANS = 1024
 _Rows = list[tuple[datetime | None, dict[str, Value] | None]]
@@ -140,7 +141,7 @@ class ClickloomOnlineStore(OnlineStore):
             for pair in ((key.join_keys, key.entity_values) for key in entity_keys)
         ]
         computed = compute(reader, Passes.of(settings, [(table, names)], False), to_columns(rows))
-        now = datetime.fromtimestamp(0, UTC) + timedelta(microseconds=computed.now_us)
+        now = datetime_of(computed.now_us)
         values = zip(*(Vector.FromString(each).values for each in computed.vectors()), strict=True)
         return [
             (now, dict(zip(names, row, strict=True))) if found else (None, None)

@@ -189,8 +189,8 @@ class LogWriter:
             store_schema=False,
         )
         sync(self.folder / name)
-        span = pc.min_max(rows["time_us"]).as_py().values() if timed else (0, 0)
-        return Segment(name, first, stop, *span, merges=merges)
+        min_us, max_us = pc.min_max(rows["time_us"]).as_py().values() if timed else (0, 0)
+        return Segment(name, first, stop, min_us, max_us, merges)
 
     def _publish(self, tables: dict[str, Table], **changes: Any) -> None:
         manifest = replace(self.manifest, tables=tables, **changes)

@@ -124,7 +124,8 @@ class Storm:
 
         def fold_started(host):
             with suppress(FileNotFoundError):
-                return (host.project.counters / "fold.sst").stat().st_mtime_ns
+                for draft in host.project.counters.glob("fold*.sst"):
+                    return draft.stat().st_mtime_ns
             return 0
 
         since_ns = time.time_ns()

@@ -187,7 +187,8 @@ def test_files_that_share_their_first_rows_keep_the_rest_apart(tmp_path):
     for name, count, start in (("a", 100, 100), ("b", 100, 200)):
         (tmp_path / name).write_text(HEADER + same_row * count + labelled_rows(30, start))
         (tmp_path / f"{name}2").write_text(HEADER + labelled_rows(30) + labelled_rows(30, start))
-    assert len({event["id"] for event in read(tmp_path, "a", "b").impressions}) == 260
+    outcome = read(tmp_path, "a", "b", repeats="count")
+    assert len({event["id"] for event in outcome.impressions}) == 260
     assert len({event["id"] for event in read(tmp_path, "a2", "b2").impressions}) == 90
 
 

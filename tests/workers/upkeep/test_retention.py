@@ -1,12 +1,11 @@
 import json
 import time
-from contextlib import closing
 
 import numpy as np
 import polars as pl
 import pytest
 
-from clickloom_featurestore.cells.disk import Disk
+from clickloom_featurestore.cells.disk import DATABASE
 from clickloom_featurestore.families import AD_PART
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
@@ -15,6 +14,7 @@ from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.retrieval import retrieve
+from clickloom_featurestore.rocks_clone import open_read_only
 from clickloom_featurestore.selection import Selection
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.dead_letters import write_dead_letters
@@ -31,8 +31,8 @@ from tests.workers.upkeep.conftest import DAY_US, RETAINED, TIGHT, copy_of
 
 def stored(folder):
     """How many keys the store has, and how many bits its filter."""
-    with closing(Disk(folder, (folder / "filter").stat().st_size)) as disk:
-        return len(disk.scan(1, 1 << 30)[1]), int(np.bitwise_count(disk.filter).sum())
+    bits = int(np.bitwise_count(np.fromfile(folder / "filter", np.uint64)).sum())
+    return sum(1 for _ in open_read_only(folder / DATABASE).keys()) - 1, bits  # noqa: SIM118
 
 
 def test_old_rows_and_ids_go_while_counters_and_history_stay_exact(retained, whole, month):

@@ -52,6 +52,7 @@ class _Commands(click.Group):
 
 @click.group(cls=_Commands, context_settings={"show_default": True, "max_content_width": 100})
 @click.option("-C", "folder", type=PATH, default=".", metavar="DIR", help="The project folder.")
+@click.version_option(package_name="clickloom")
 @click.pass_context
 def app(context: click.Context, folder: Path) -> None:
     """A streaming feature store for click prediction. Start with `clickloom demo`."""

@@ -87,5 +87,6 @@ def forget(user_id: tuple[str, ...], as_json: bool) -> None:
         say(
             f"Stripped {forgotten.impressions:,} impressions, and deleted {forgotten.counters:,} "
             f"counters and {forgotten.dead_letters:,} dead letters. "
-            "Run `clickloom train` to reach the live model, and back up again to reach backups."
+            "Run `clickloom train` to reach the live model, `clickloom rebuild --embedding` to "
+            "reach the words of their queries, and back up again to reach backups."
         )

@@ -137,4 +137,5 @@ class RegistryReplica(Registry):
             )
         )
         for version in self.stored_versions() - listing.ids.keys():
+            _log.info("Removing model %d, which the cluster does not hold.", version)
             shutil.rmtree(self.folder / str(version))

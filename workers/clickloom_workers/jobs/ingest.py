@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.log.manifest import Tallies
-from clickloom_featurestore.log.reader import END_OF_TIME_US
+from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.project import Project
 from clickloom_workers.pipeline import open_pipeline, require_standalone
 from clickloom_workers.reading.files import FileSource
@@ -40,6 +40,7 @@ def ingest(
             before.sources,
             scratch,
             format=format,
+            log=Log(project.log, before),
             on_progress=lambda _, share: on_progress(round(100 * share), 300),
         )
         with (

@@ -45,6 +45,7 @@ def init_project(folder: Path) -> Project:
     """Files that exist are kept, so this also applies the Feast repo again."""
     folder.mkdir(parents=True, exist_ok=True)
     if not (folder / CONFIG_FILE).exists():
+        (folder / CONFIG_FILE).touch(0o660)  # it may come to hold passwords
         (folder / CONFIG_FILE).write_text(commented_settings())
     project = Project.open(folder)
     from clickloom_featurestore.feast_plugin.repo import create_repo  # Feast takes seconds

@@ -11,6 +11,7 @@ from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
 from clickloom_featurestore.log.manifest import Manifest
 from clickloom_featurestore.settings import Settings
+from clickloom_models.errors import ClickloomError
 from clickloom_workers.events import Batch
 from clickloom_workers.kafka.client import close_soon, open_admin, open_consumer, open_producer
 from clickloom_workers.kafka.dead_letters import dead_letter_messages
@@ -18,8 +19,11 @@ from clickloom_workers.kafka.marks import Partition, Watermark
 from clickloom_workers.kafka.outgoing import deliver
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.topics import TopicWatch
+from clickloom_workers.reading.layouts import layout_of
+from clickloom_workers.reading.top_position import TELLING_IMPRESSIONS, TopPosition
 
 SOURCE = "kafka"
+_NEW_IMPRESSIONS = 1000  # a state with fewer is still being set up
 
 
 class Position(NamedTuple):
@@ -66,14 +70,20 @@ class KafkaSource:
         self._topics = TopicWatch(open_admin(kafka), kafka.topics, self._start.topic_ids)
         self._consumer = open_consumer(kafka, kafka.group_id)
         self._reader = TopicReader(self._consumer, settings, format)
+        self._top, self._counted = (
+            TopPosition(settings, layout_of(settings, format)),
+            manifest.tallies.impressions,
+        )
         self._watermark = Watermark(settings.join.lateness.us, manifest.newest_us, time.time())
 
     def batches(self, stop: Event, until_caught_up: bool) -> Iterator[Batch]:
         """A batch every fraction of a second, empty if nothing came."""
+        is_level = False
         while not stop.is_set():
             self._take_up_partitions()
             self._reader.fetch()
             batch, marks = self._reader.release(), list(self._reader.marks.values())
+            self._check_positions(batch)
             stored = self._start.updated(Position(self._topics.ids, self._reader.offsets)).stored()
             if stored != self._stored:
                 batch, self._stored = replace(batch, progress={SOURCE: stored}), stored
@@ -82,7 +92,8 @@ class KafkaSource:
             if self._topics.found_all:
                 batch = replace(batch, watermark_us=self._watermark.time_us(marks, time.time()))
             unread = self._reader.lag + sum(mark.held for mark in marks)
-            yield replace(batch, is_live=unread <= len(batch.events))
+            was_level, is_level = is_level, 4 * unread <= len(batch.events)
+            yield replace(batch, is_live=was_level and is_level)  # so not a backlog's last batch
             finished = self._topics.found_all and not any(m.behind or m.held for m in marks)
             if until_caught_up and finished:
                 return
@@ -96,6 +107,19 @@ class KafkaSource:
 
     def close(self) -> None:
         close_soon(self._consumer)
+
+    def _check_positions(self, batch: Batch) -> None:
+        """A wrong position cannot be mended by a replay, which would be dropped as a duplicate."""
+        if self._counted < _NEW_IMPRESSIONS:
+            self._counted += len(batch.events)
+            self._top.note(batch.events, batch.rejects)
+            if self._top.zeros >= TELLING_IMPRESSIONS and self._top.seems_zero():
+                raise ClickloomError(
+                    f"Topic {self._kafka.impressions_topic} has {self._top.zeros:,} impressions at "
+                    "position 0, and 1 is taken for the top. Set input.first_position to 0 or to 1."
+                )
+            if doubt := self._top.doubt_about_zero(f"Topic {self._kafka.impressions_topic}"):
+                raise ClickloomError(doubt)
 
     def _take_up_partitions(self) -> None:
         self._topics.refresh()

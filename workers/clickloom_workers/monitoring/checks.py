@@ -1,7 +1,6 @@
 """Whether each part of a project is well, in a sentence. The limits are those of the alerts."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from typing import Literal
 
 import msgspec
@@ -9,6 +8,7 @@ from humanfriendly import format_size, format_timespan
 from msgspec.structs import astuple
 
 from clickloom_featurestore.log.manifest import Tallies
+from clickloom_models.units import datetime_of
 from clickloom_workers.monitoring.heartbeat import Heartbeat
 from clickloom_workers.monitoring.vitals import Vitals
 
@@ -66,7 +66,7 @@ def kafka_fault(beat: Heartbeat) -> str | None:
 
 
 def moment(time_us: float) -> str:
-    return f"{datetime.fromtimestamp(time_us / 1e6, UTC):%Y-%m-%d %H:%M} UTC"
+    return f"{datetime_of(time_us):%Y-%m-%d %H:%M} UTC"
 
 
 def _ago(vitals: Vitals, time_s: float) -> str:

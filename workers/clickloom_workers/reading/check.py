@@ -5,13 +5,14 @@ from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import datetime
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from clickloom_featurestore.settings import Settings
+from clickloom_models.units import datetime_of
 from clickloom_workers.events import Kind
 from clickloom_workers.reading import suggestions
 from clickloom_workers.reading.content import Content
@@ -19,6 +20,7 @@ from clickloom_workers.reading.decoding import POSITION_ZERO
 from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
 from clickloom_workers.reading.layouts import field_names, fold, layout_of
+from clickloom_workers.reading.refusal import refusal_of
 from clickloom_workers.reading.sorting import Spool
 from clickloom_workers.reading.trial_join import Matches, TrialJoin
 from clickloom_workers.reading.unpacking import open_content
@@ -117,7 +119,7 @@ class _Survey:
         self._examples = reader.examples | self._examples
         self._files.append(
             FileCheck(
-                content.name, reader.records, reader.fields(), reader.unused(), reader.refusal()
+                content.name, reader.records, reader.fields(), reader.unused(), refusal_of(reader)
             )
         )
 
@@ -143,8 +145,8 @@ class _Survey:
             ignored=self._ignored,
             ignored_types=dict(list(unknown.items())[:20]),
             rejected=[Rejected(c, n, self._examples[c]) for c, n in self._causes.most_common()],
-            first_time=_moment(min(self._times)) if self._times else None,
-            last_time=_moment(max(self._times)) if self._times else None,
+            first_time=datetime_of(min(self._times)) if self._times else None,
+            last_time=datetime_of(max(self._times)) if self._times else None,
             positions=[
                 AtPosition(position, shown, clicks_at[position], clicks_at[position] / shown)
                 for position, shown in sorted(self._join.impressions_by_position.items())
@@ -187,7 +189,3 @@ class _Survey:
 
 def _share(count: int, matches: Matches) -> float | None:
     return count / matches.clicks if matches.clicks else None
-
-
-def _moment(time_us: int) -> datetime:
-    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time_us)

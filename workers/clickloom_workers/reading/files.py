@@ -9,18 +9,30 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
-from clickloom_workers.events import REJECT_SCHEMA, Batch, Kind, batch_limit, event_schema
+from clickloom_models.units import datetime_of
+from clickloom_workers.events import Batch, Kind, batch_limit, event_schema
 from clickloom_workers.reading.content import Content
-from clickloom_workers.reading.file_reader import FileReader
+from clickloom_workers.reading.file_reader import Chunk, FileReader
 from clickloom_workers.reading.inputs import find_inputs
 from clickloom_workers.reading.layouts import layout_of
+from clickloom_workers.reading.overlaps import Overlaps
+from clickloom_workers.reading.refusal import refusal_of
 from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at
+from clickloom_workers.reading.strays import Strays
 from clickloom_workers.reading.unpacking import open_content
-from clickloom_workers.reading.versions import ORDINAL_BITS, FileVersions, Span, row_seeds
+from clickloom_workers.reading.versions import (
+    NOTHING_COMMITTED,
+    ORDINAL_BITS,
+    FileVersions,
+    Span,
+    row_seeds,
+)
 
 MIN_BATCH_EVENTS = 4096
 
@@ -33,8 +45,8 @@ SET_ASIDE_BYTES = 16 << 20
 class FileSource:
     """Entering reads every file, so that one that is unfit is refused before any state changes.
 
-    `sources` is the progress committed so far. `on_progress` is given a file's name and the share
-    of it that has been read.
+    `sources` is the progress committed so far, and `log` what it holds. `on_progress` is given a
+    file's name and the share of it that has been read.
     """
 
     def __init__(
@@ -45,12 +57,15 @@ class FileSource:
         scratch: Path,
         *,
         format: str | None = None,
+        log: Log | None = None,
         on_progress: Callable[[str, float], None] | None = None,
     ) -> None:
         self._paths, self._settings, self._scratch = paths, settings, scratch
         self._layout = layout_of(settings, format)
         self._on_progress = on_progress
         self._versions = FileVersions(sources.get("files", {}), self._layout)
+        self._overlaps = Overlaps(log)
+        self._strays = Strays(settings.input.max_gap.us, log.manifest.newest_us if log else 0)
         self._set_aside: list[range] = []
         self._lines = 0
         self._non_clicks = 0
@@ -67,6 +82,7 @@ class FileSource:
             for source in inputs:
                 with open_content(source, self._settings.input.encoding, self._scratch) as content:
                     self._read(content)
+            self._refuse_strays()
         except BaseException:
             self._spool.close()
             raise
@@ -112,8 +128,12 @@ class FileSource:
         self._has_new_lines = True
         reader = FileReader(content, self._settings, self._layout)
         seeds = row_seeds(content, spans, reader.header_lines)
+        # The rest of a file that has grown, or was cut short by a kill, may well be like its start.
+        is_new = spans[0].first == 0 and spans[0].version.cut == NOTHING_COMMITTED
         for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans, seeds)):
             events = chunk.events
+            if is_new:
+                self._note(chunk, content)
             major = events["time_us"].to_numpy() << _KIND_BITS | events["kind"].to_numpy()
             self._non_clicks += int(np.count_nonzero(events["kind"].to_numpy() != Kind.CLICK))
             events = self._uncommitted(
@@ -126,11 +146,39 @@ class FileSource:
                 self._set_aside += [self._spool.put(rows)] if rows.height else []
             if self._on_progress:
                 self._on_progress(content.name, chunk.bytes_read / content.size)
-        if refusal := reader.refusal():
+        if refusal := refusal_of(reader):
             advice = "`clickloom check FILE` shows how a file is understood."
             raise ClickloomError(f"{refusal} Nothing was ingested. {advice}")
+        self._refuse_repeats(content)
         self._versions.note(spans, reader.lines, has_ignored=reader.ignored > 0)
         self._lines += reader.lines
+
+    def _note(self, chunk: Chunk, content: Content) -> None:
+        events = chunk.events
+        shown, lines = events["kind"].to_numpy() == Kind.IMPRESSION, events["line"].to_numpy()
+        times_us = events["time_us"].to_numpy()
+        self._strays.add(times_us[shown], lines[shown], f"{content.name} {content.unit}")
+        if len(chunk.unnamed) and self._settings.input.repeats == "refuse":
+            self._overlaps.add(events.filter(shown & np.isin(lines, chunk.unnamed)))
+
+    def _refuse_repeats(self, content: Content) -> None:
+        if (until_us := self._overlaps.end_file()) is not None:
+            until = datetime_of(until_us)
+            raise ClickloomError(
+                f"{content.name} has rows with no id, up to about {until:%F %T} UTC, "
+                "that another file holds at other lines. They would count twice. Nothing was "
+                'ingested. Cut the overlap, or set input.repeats = "count" if they are other '
+                "impressions. To mend a file that was ingested, keep each row on its line."
+            )
+
+    def _refuse_strays(self) -> None:
+        if count := self._strays.count():
+            place, newest = self._strays.newest_place, datetime_of(self._strays.newest_us)
+            raise ClickloomError(
+                f"{place} is stamped {newest:%F}, long after the rest. Counters would decay to "
+                f"that time. Nothing was ingested. Mend such rows ({count:,} in all), or set "
+                'input.max_gap = "none" if they are right.'
+            )
 
     def _uncommitted(
         self, rows: pl.DataFrame, spans: list[Span], major: Array, ordinals: Array | int

@@ -3,7 +3,6 @@
 import gzip
 import time
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Literal
 import polars as pl
 from confluent_kafka import KafkaError, Message, Producer
 
+from clickloom_featurestore.ahead import ahead
 from clickloom_featurestore.families import AD_FIELDS
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.simulator.traffic import Chunk, Traffic, clicks_of
@@ -44,7 +44,7 @@ def write_events(
     clicks = 0
     try:
         with opener(path, "wb") as file:
-            for chunk in _one_ahead(market.chunks()):
+            for chunk in ahead(market.chunks()):
                 if layout == "impressions":
                     records = _impression_records(chunk, truth)
                 else:
@@ -98,15 +98,6 @@ def produce_events(
             "Check that the broker is running at the address given."
         )
     return Counts(market.impressions, clicks)
-
-
-def _one_ahead(chunks: Iterator[Chunk]) -> Iterator[Chunk]:
-    """Simulate the next chunk on another core while this one is being written."""
-    with ThreadPoolExecutor(1) as thread:
-        coming = thread.submit(next, chunks, None)
-        while (chunk := coming.result()) is not None:
-            coming = thread.submit(next, chunks, None)
-            yield chunk
 
 
 def _check_delivery(error: KafkaError | None, message: Message) -> None:

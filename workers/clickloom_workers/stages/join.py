@@ -19,7 +19,7 @@ from clickloom_featurestore.log.tables import CATALOGUE_REDO, LEDGER_REDO
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_models.jit import Array
-from clickloom_workers.events import Kind
+from clickloom_workers.events import Kind, rows_of
 from clickloom_workers.stages.ledger import Ledger
 
 
@@ -74,7 +74,7 @@ class Join:
         kept = is_ad | (entered.ids != 0)
         shown = events[self._columns]
         shown.replace_column(self._columns.index("id"), pl.Series("id", entered.ids))
-        shown = shown[np.flatnonzero(kept)]
+        shown = rows_of(shown, np.flatnonzero(kept))
         hashes = hash_fields(shown, self._fields)
         shown, changes, catalogue_redo = self._catalogue.resolve(shown, hashes, self._writer.log)
         if is_ad.any():

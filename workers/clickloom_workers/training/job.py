@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import Stretch, click_outage, read_labels
+from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import DataRange, Registry
 from clickloom_models.click.fit import ClickFitter
@@ -31,6 +32,7 @@ from clickloom_workers.training.scoring import measures, score_sample
 
 def train(project: Project, on_progress: Progress = lambda done, total: None) -> TrainResult:
     """Retrain, and publish if the gate passes. A writer may carry on beside it."""
+    read_manifest(project.log)  # in state of a newer format, not even the failure is recorded
     with trainer_lock(project):
         started_s, result, failure = time.monotonic(), None, "interrupted"
         try:

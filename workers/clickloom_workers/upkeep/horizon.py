@@ -6,7 +6,6 @@ so replicas that read one topic agree on every event.
 """
 
 from collections import Counter
-from datetime import UTC, datetime
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.tables import IMPRESSIONS, REJECT_SCHEMA
 from clickloom_featurestore.settings import Settings
 from clickloom_models.jit import Array
+from clickloom_models.units import datetime_of
 from clickloom_workers.events import Kind
 
 STEPS = 16  # in the retention period
@@ -92,7 +92,7 @@ def _dead_letters(events: pl.DataFrame, earliest_us: int) -> pl.DataFrame:
         position=pl.when(~is_click).then("position"),
     )
     detail = (
-        f"the log takes no event from before {datetime.fromtimestamp(earliest_us / 1e6, UTC):%F %R}"
+        f"the log takes no event from before {datetime_of(earliest_us):%F %R}"
         " UTC, since it can no longer tell whether it was counted. To keep such events in future, "
         "raise retention.log."
     )

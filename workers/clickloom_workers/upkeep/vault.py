@@ -106,7 +106,7 @@ class Vault:
     @contextmanager
     def _writing(self, name: str) -> Iterator[IO[bytes]]:
         if self.folder:
-            (self.folder / FILES).mkdir(parents=True, exist_ok=True)
+            (self.folder / FILES).mkdir(0o770, parents=True, exist_ok=True)
         with self._store.open_output_stream(f"{self._root}/{name}", None) as file:
             yield file
         self._sync(name)

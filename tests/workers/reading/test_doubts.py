@@ -1,0 +1,83 @@
+"""Files that are sound in themselves, and would spoil the state."""
+
+import pytest
+
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.jobs.ingest import ingest
+from tests.conftest import new_project
+from tests.workers.reading.samples import START_S
+
+HEADER = "timestamp,position,ad_id,user_id,clicked\n"
+DAY_S = 86_400
+
+
+def rows(count, user="u"):
+    """Pages of three ads, a second apart."""
+    return [
+        f"{START_S + n // 3},{1 + n % 3},a{n % 7},{user}{n // 3 % 50},{int(n % 11 == 0)}\n"
+        for n in range(count)
+    ]
+
+
+def saved(folder, name, lines):
+    (folder / name).write_text(HEADER + "".join(lines))
+    return folder / name
+
+
+ROWS = rows(12_000)
+OVERLAPPING = {
+    "a line deleted": ROWS[:100] + ROWS[101:8000],
+    "a line deleted near the end": ROWS[:7990] + ROWS[7991:8000],
+    "a later window": ROWS[6000:],
+    "one page again": ROWS[7998:],
+    "newest first": ROWS[::-1],
+}
+
+
+@pytest.mark.parametrize("name", OVERLAPPING)
+@pytest.mark.parametrize("together", [False, True])
+def test_rows_with_no_id_at_other_lines_are_refused(make_project, tmp_path, name, together):
+    project, first = make_project(), saved(tmp_path, "first.csv", ROWS[:8000])
+    second = saved(tmp_path, "second.csv", OVERLAPPING[name])
+    if not together:
+        ingest(project, [first])
+    with pytest.raises(ClickloomError, match=r"second\.csv has rows with no id.*input\.repeats"):
+        ingest(project, [first, second])
+    assert project.manifest().tallies.impressions == (0 if together else 8000)
+
+
+@pytest.mark.parametrize(
+    ("second", "settings", "added"),
+    [
+        (rows(300, user="other"), {}, 300),  # another server's, over the same seconds
+        (ROWS[301:600], {}, 299),  # cut within a page
+        ([*ROWS[:50], ROWS[50].replace(",0", ",1"), *ROWS[51:400]], {}, 99),  # mended and grown
+        (ROWS[100:300], {"input.repeats": "count"}, 200),
+    ],
+)
+def test_rows_that_are_no_repeats_count(make_project, tmp_path, second, settings, added):
+    project = make_project(settings)
+    ingest(project, [saved(tmp_path, "first.csv", ROWS[:301])])
+    assert ingest(project, [saved(tmp_path, "second.csv", second)]).added.impressions == added
+
+
+def late(days):
+    return f"{START_S + days * DAY_S},1,a,u,0\n"
+
+
+def test_stray_timestamp_is_refused_with_its_line_until_a_setting_admits_it(make_project, tmp_path):
+    project, file = (
+        make_project(),
+        saved(tmp_path, "log.csv", [*ROWS[:7], late(200), *ROWS[7:2000]]),
+    )
+    with pytest.raises(ClickloomError, match=r"log\.csv line 9 is stamped 2026-09-17.*max_gap"):
+        ingest(project, [file])
+    project = new_project(project.folder, {"input.max_gap": "none"})
+    assert ingest(project, [file]).added.impressions == 2001
+
+
+def test_pause_in_traffic_or_a_backfill_is_no_stray(make_project, tmp_path):
+    project = make_project()
+    ingest(project, [saved(tmp_path, "a.csv", [*ROWS[:2000], *[late(200)] * 3])])
+    more = [*rows(2000, user="other"), late(199)]
+    assert ingest(project, [saved(tmp_path, "b.csv", more)]).added.impressions == 2001

@@ -1,0 +1,67 @@
+"""Finding rows that have no id, and that another export holds at other lines.
+
+They would count twice. Files are compared at a sample of their moments: the first, the last, and
+those with the lowest hashes, which are the same ones in every file.
+"""
+
+from collections import deque
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.tables import IMPRESSIONS
+from clickloom_models.hashing import combine_each
+
+_FIELDS = ["time_us", "ad_id", "position", "user_id", "query"]
+_END_ROWS, _CHANCE_ROWS = 256, 4096
+_MOST_ROWS = 1 << 16  # where timestamps are so coarse that a few moments hold more
+_FILES_KEPT = 256
+
+
+def _fingerprints(rows: pl.DataFrame) -> pl.DataFrame:
+    return pl.DataFrame([rows["time_us"], rows["id"], rows[_FIELDS].hash_rows().alias("content")])
+
+
+def _sampled(rows: pl.DataFrame) -> pl.DataFrame:
+    times_us, wanted = rows["time_us"].to_numpy(), np.zeros(len(rows), bool)
+    chance = combine_each(times_us.astype(np.uint64), np.ones(len(rows), np.uint64))
+    for rank, count in ((times_us, _END_ROWS), (-times_us, _END_ROWS), (chance, _CHANCE_ROWS)):
+        last = min(count, len(rows)) - 1
+        wanted[np.flatnonzero(rank <= np.partition(rank, last)[last])[:_MOST_ROWS]] = True
+    return rows.filter(wanted)
+
+
+class Overlaps:
+    def __init__(self, log: Log | None) -> None:
+        self._log = log
+        self._earlier: deque[pl.DataFrame] = deque(maxlen=_FILES_KEPT)
+        self._sample: pl.DataFrame | None = None
+
+    def add(self, impressions: pl.DataFrame) -> None:
+        """Some of the present file's rows that had no id."""
+        if len(impressions):
+            more = _fingerprints(_sampled(impressions))
+            self._sample = more if self._sample is None else _sampled(self._sample.vstack(more))
+
+    def end_file(self) -> int | None:
+        """The latest time of a row that is repeated, if repeats are the rule where files meet."""
+        own, self._sample = self._sample, None
+        if own is None:
+            return None
+        others = pl.concat([own.clear(), *self._earlier, *self._logged(own["time_us"])])
+        self._earlier.append(own)
+        others = others.filter(pl.col("time_us").is_in(own["time_us"].implode()))
+        # A row with the same id on both sides is a known duplicate, and says nothing.
+        gone = others.join(own, ["content", "id"], "anti")
+        new = own.join(others, ["content", "id"], "anti").join(gone, "time_us", "semi")
+        repeats_us = new.join(gone, "content", "semi")["time_us"].to_numpy()
+        return int(repeats_us.max()) if 2 * len(repeats_us) > len(new) else None
+
+    def _logged(self, times_us: pl.Series) -> list[pl.DataFrame]:
+        if self._log is None or not self._log.manifest.tallies.impressions:
+            return []
+        first_us, last_us = np.percentile(times_us, [0, 100], method="nearest").tolist()
+        rows = self._log.between(IMPRESSIONS, first_us, last_us + 1).select("id", *_FIELDS)
+        rows = rows.filter(pl.col("time_us").is_in(times_us.implode())).head(16 * _MOST_ROWS)
+        return [_fingerprints(rows.collect(engine="streaming"))]
