@@ -6,7 +6,7 @@ import humanfriendly
 
 
 def datetime_of(time_us: float) -> datetime:
-    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=time_us)
+    return datetime(1970, 1, 1, tzinfo=UTC) + timedelta(microseconds=int(time_us))
 
 
 class Duration(str):

@@ -1,6 +1,6 @@
 """State that a released version wrote. Every later version must open it, whole.
 
-Never write an archive again: add one beside it when the format changes. Each holds a project, the
+Never write an archive again: add one beside it with each release. Each holds a project, the
 simulated events that it was built from, and the answers that it gave when it was written.
 """
 
@@ -22,7 +22,7 @@ from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_history_matches, assert_log_matches
 
 
-@pytest.fixture(params=["format-1"])
+@pytest.fixture(params=["format-1", "format-1-by-0.2.0"])
 def project(request, tmp_path):
     with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
         archive.extractall(tmp_path, filter="data")

@@ -182,11 +182,11 @@ def test_unreadable_file_among_good_ones_changes_nothing(make_project, tmp_path)
 
 def test_rejected_rows_are_grouped_by_cause_and_count_once_when_replayed(make_project, tmp_path):
     project = make_project()
-    rows = [f"{START_S},{position},a,,NULL\n" for position in (1, 1, "top", 2, "top")]
+    rows = [f"{START_S},{position},a,,NULL\n" for position in (1, 1, "top", 2, 2, "top")]
     (tmp_path / "a").write_text("".join(["timestamp,position,ad_id,clicked,user_id\n", *rows]))
     assert ingest(project, [tmp_path / "a"]).rejected_by_cause == {"bad position": 2}
     write_dead_letters(project, tmp_path / "b")
     (tmp_path / "b").write_text((tmp_path / "b").read_text().replace("top", "1"))
     ingest(project, [tmp_path / "b", tmp_path / "a", tmp_path / "b"])
-    assert tallies(project) == {"impressions": 5, "rejected": 2}
+    assert tallies(project) == {"impressions": 6, "rejected": 2}
     assert logged_impressions(project)["user_id"].count() == 0

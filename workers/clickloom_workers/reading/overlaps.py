@@ -56,7 +56,9 @@ class Overlaps:
         gone = others.join(own, ["content", "id"], "anti")
         new = own.join(others, ["content", "id"], "anti").join(gone, "time_us", "semi")
         repeats_us = new.join(gone, "content", "semi")["time_us"].to_numpy()
-        return int(repeats_us.max()) if 2 * len(repeats_us) > len(new) else None
+        # An export repeats whole moments. A few mended dead letters may match by chance.
+        shared = max(len(new), min(len(gone.join(new, "time_us", "semi")), _MOST_ROWS))
+        return int(repeats_us.max()) if 2 * len(repeats_us) > shared else None
 
     def _logged(self, times_us: pl.Series) -> list[pl.DataFrame]:
         if self._log is None or not self._log.manifest.tallies.impressions:
