@@ -92,7 +92,7 @@ class KafkaSource:
             if self._topics.found_all:
                 batch = replace(batch, watermark_us=self._watermark.time_us(marks, time.time()))
             unread = self._reader.lag + sum(mark.held for mark in marks)
-            was_level, is_level = is_level, 4 * unread <= len(batch.events)
+            was_level, is_level = is_level, unread <= len(batch.events)
             yield replace(batch, is_live=was_level and is_level)  # so not a backlog's last batch
             finished = self._topics.found_all and not any(m.behind or m.held for m in marks)
             if until_caught_up and finished:
