@@ -201,22 +201,31 @@ def advertiser_at(project, seconds):
         ]
 
 
-def test_late_change_gives_way_to_a_later_sighting_in_history_as_it_does_online(make_project):
+@pytest.mark.parametrize("then", [[], [shown(40, impression_id="40", advertiser_id="v3")]])
+def test_late_change_gives_way_to_a_later_sighting_in_history_as_online(make_project, then):
     project = make_project({"counters.half_life": "none"})
     sightings = [(10, "v1"), (30, "v1"), (20, "v2")]
-    feed(project, *[[shown(at, impression_id=f"{at}", advertiser_id=v)] for at, v in sightings])
+    *early, late = ([shown(at, impression_id=f"{at}", advertiser_id=v)] for at, v in sightings)
+    feed(project, *early, late + then)
     assert [advertiser_at(project, seconds) for seconds in (15, 25, 35)] == ["v1", "v2", "v1"]
-    assert feature(project, "advertiser_impressions", ad_id="a") == 2
+    assert feature(project, "advertiser_impressions", ad_id="a") == (1 if then else 2)
 
 
-@pytest.mark.parametrize("carried", [{}, {"advertiser_id": "v1"}])
-@pytest.mark.parametrize("together", [False, True])
-def test_undated_change_holds_from_its_arrival(make_project, carried, together):
-    def undated(advertiser):
-        return {"type": "ad", "ad_id": "a", "advertiser_id": advertiser}
+def undated(advertiser):
+    return {"type": "ad", "ad_id": "a", "advertiser_id": advertiser}
 
+
+def test_undated_record_that_is_read_again_undoes_no_dated_change(make_project):
     project = make_project({"counters.half_life": "none"})
-    events = [undated("v1"), *(shown(at, impression_id=f"{at}", **carried) for at in (10, 20))]
+    first = [undated("v1"), shown(10, impression_id="1")], [undated("v2")]
+    feed(project, *first, [ad(20, advertiser_id="v3")], *first, [shown(30, impression_id="2")])
+    assert logged_impressions(project)["advertiser_id"].to_list() == ["v1", "v3"]
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_undated_change_holds_from_its_arrival(make_project, together):
+    project = make_project({"counters.half_life": "none"})
+    events = [undated("v1"), *(shown(at, impression_id=f"{at}") for at in (10, 20))]
     events += [undated("v2"), shown(30, impression_id="30"), undated("v2")]
     feed(project, *([events] if together else [[event] for event in events]))
     assert logged_impressions(project)["advertiser_id"].to_list() == ["v1", "v1", "v2"]

@@ -7,8 +7,9 @@ from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array, kernel, step
 
 # The slot is the field. The value is known to hold from `since_s` on. That is when it was first
-# seen, unless `spare` is set: then another value has been seen too.
+# seen, unless it has varied.
 ENTRY = cell_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
+_VARIED, _UNDATED = 1, 2  # in `spare`: another value has been seen; `time_us` is an arrival
 AD_SALT, USER_SALT = np.uint64(0xAD), np.uint64(0x05E2)
 # What a value was. A new one may also be OUTDATED by the entry, or a REVISION that has no date.
 NEW, OUTDATED, REVISION, FILLED, FILLED_FROM_LATER = 1, 2, 4, 8, 16
@@ -23,6 +24,14 @@ def _whole_seconds(time_us: int) -> int:
     return (time_us + 999_999) // 1_000_000
 
 
+@step
+def _is_revised_by(cells: Array, at: int, value: np.uint64) -> bool:
+    entry = cells[at]
+    if entry.spare & _UNDATED:
+        return True
+    return bool(entry.time_us == 0 and entry.value != 0 and value != entry.value)
+
+
 @kernel
 def observe(
     cells: Array,
@@ -32,21 +41,20 @@ def observe(
     times_us: Array,
     arrivals_us: Array,
     values: Array,
-) -> Array:
+) -> tuple[Array, Array]:
     """Learn the given `values[field, event]`, fill in the rest, and say which was which.
 
-    A field's first value needs no date. A later one without a date holds from its arrival.
+    The second result has the entry that an OUTDATED value met. A value with no date is older than
+    any with one. Among such values, each but the first holds from its arrival.
     """
-    outcomes = np.zeros(values.shape, np.uint8)
+    outcomes, standing = np.zeros(values.shape, np.uint8), np.empty(values.shape, cells.dtype)
     for field in range(len(values)):
         for event in range(len(owners)):
             at = rows[owners[event], field]
             if at < 0:
                 continue
             entry, value, time_us = cells[at], values[field, event], times_us[event]
-            revises = (
-                time_us == 0 and entry.value != 0 and (value != entry.value or entry.spare != 0)
-            )
+            revises = time_us == 0 and _is_revised_by(cells, at, value)
             if revises:
                 time_us = arrivals_us[event]
             current = time_us >= min(entry.time_us, entry.since_s * 1_000_000)
@@ -56,19 +64,22 @@ def observe(
                     outcomes[field, event] = FILLED if current else FILLED_FROM_LATER
                 continue
             if value != entry.value or not current:
-                outdated = value != entry.value and time_us < entry.time_us
-                outcomes[field, event] = NEW + OUTDATED * outdated + REVISION * revises
+                outcomes[field, event] = NEW + REVISION * revises
+            if value != entry.value and time_us < entry.time_us:
+                outcomes[field, event] += OUTDATED
+                standing[field, event] = entry
             toggle_lock(versions, at)
             if entry.value != 0 and value != entry.value:
-                entry.spare = 1
+                entry.spare |= _VARIED
                 if current:
                     entry.since_s = _whole_seconds(max(time_us, entry.time_us))
             elif entry.value == 0 or not (current or entry.spare):
                 entry.since_s = _whole_seconds(time_us)
             if time_us >= entry.time_us:
                 entry.time_us, entry.value = time_us, value
+                entry.spare = entry.spare & _VARIED | _UNDATED * revises
             toggle_lock(versions, at)
-    return outcomes
+    return outcomes, standing
 
 
 @kernel

@@ -46,7 +46,7 @@ def _changes(times_us: Array, ads: pl.Series, fields: Array, values: pl.Series) 
 
 
 def _arrivals_us(shown_us: Array, log: Log) -> Array:
-    """For each event, just after the newest impression so far. Batches make no difference to it."""
+    """For each event, just after the newest impression so far. Replicas agree on it."""
     logged_us = max((each.max_us for each in log.manifest.table(IMPRESSIONS).segments), default=0)
     newest_us = np.maximum(np.maximum.accumulate(shown_us), logged_us)
     return newest_us + (newest_us > 0)
@@ -74,13 +74,14 @@ class CatalogueWriter:
         )
         cells, versions = self.store.table.cells.view(ENTRY), self.store.table.versions
         arrivals_us = _arrivals_us(times_us * (events["position"].to_numpy() > 0), log)
-        outcomes = observe(cells, versions, ad_rows, ad_of, times_us, arrivals_us, hashes[AD_PART])
+        outcomes, standing = observe(
+            cells, versions, ad_rows, ad_of, times_us, arrivals_us, hashes[AD_PART]
+        )
         observe(cells, versions, user_rows, user_of, times_us, times_us, profiles)
         changes = self._record_changes(events, hashes[AD_PART], outcomes, arrivals_us)
         if len(places := np.flatnonzero(outcomes & OUTDATED)):
             fields, rows = np.divmod(places, len(events))
-            standing = cells[ad_rows[ad_of[rows], fields]]
-            changes = changes.vstack(self._restated(events["ad_id"][rows], standing))
+            changes = self._restated(events["ad_id"][rows], standing[fields, rows]).vstack(changes)
         for index, name in enumerate(AD_FIELDS):
             if outcomes[index].max(initial=0) >= FILLED:
                 values = hashes[AD_PART][index]

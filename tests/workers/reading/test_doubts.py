@@ -81,3 +81,27 @@ def test_pause_in_traffic_or_a_backfill_is_no_stray(make_project, tmp_path):
     ingest(project, [saved(tmp_path, "a.csv", [*ROWS[:2000], *[late(200)] * 3])])
     more = [*rows(2000, user="other"), late(199)]
     assert ingest(project, [saved(tmp_path, "b.csv", more)]).added.impressions == 2001
+
+
+def test_file_that_has_grown_is_judged_by_its_new_lines(make_project, tmp_path):
+    project, monday, tuesday = make_project(), ROWS[:3000], ROWS[3000:6000]
+    ingest(project, [saved(tmp_path, "mon.csv", monday), saved(tmp_path, "tue.csv", tuesday)])
+    with pytest.raises(ClickloomError, match="has rows with no id"):
+        ingest(project, [saved(tmp_path, "week.csv", monday + tuesday)])
+    with pytest.raises(ClickloomError, match="max_gap"):
+        ingest(project, [saved(tmp_path, "tue.csv", [*ROWS[3000:], late(200)])])
+    assert ingest(project, [saved(tmp_path, "tue.csv", tuesday + tuesday[-1:])]).added.impressions
+
+
+def test_export_of_one_server_among_several_is_refused_when_it_comes_again(make_project, tmp_path):
+    project = make_project()
+    ingest(project, [saved(tmp_path, f"{name}.csv", rows(300, name)) for name in "abc"])
+    with pytest.raises(ClickloomError, match="has rows with no id"):
+        ingest(project, [saved(tmp_path, "again.csv", rows(300, "a")[1:])])
+
+
+def test_small_overlap_between_the_ends_of_large_files_is_found(make_project, tmp_path):
+    many = rows(400_000)
+    files = saved(tmp_path, "a.csv", many[:200_600]), saved(tmp_path, "b.csv", many[200_000:])
+    with pytest.raises(ClickloomError, match="has rows with no id"):
+        ingest(make_project(), files)

@@ -20,7 +20,7 @@ from clickloom_workers.kafka.outgoing import deliver
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.topics import TopicWatch
 from clickloom_workers.reading.layouts import layout_of
-from clickloom_workers.reading.top_position import TELLING_IMPRESSIONS, TopPosition
+from clickloom_workers.reading.top_position import TopPosition
 
 SOURCE = "kafka"
 _NEW_IMPRESSIONS = 1000  # a state with fewer is still being set up
@@ -111,15 +111,11 @@ class KafkaSource:
     def _check_positions(self, batch: Batch) -> None:
         """A wrong position cannot be mended by a replay, which would be dropped as a duplicate."""
         if self._counted < _NEW_IMPRESSIONS:
-            self._counted += len(batch.events)
+            self._counted += int((batch.events["position"].to_numpy() > 0).sum())
             self._top.note(batch.events, batch.rejects)
-            if self._top.zeros >= TELLING_IMPRESSIONS and self._top.seems_zero():
-                raise ClickloomError(
-                    f"Topic {self._kafka.impressions_topic} has {self._top.zeros:,} impressions at "
-                    "position 0, and 1 is taken for the top. Set input.first_position to 0 or to 1."
-                )
-            if doubt := self._top.doubt_about_zero(f"Topic {self._kafka.impressions_topic}"):
-                raise ClickloomError(doubt)
+            topic = f"Topic {self._kafka.impressions_topic}"
+            if doubt := self._top.doubt_about_one(topic) or self._top.doubt_about_zero(topic):
+                raise ClickloomError(f"{doubt} If some were counted wrongly, remove the state too.")
 
     def _take_up_partitions(self) -> None:
         self._topics.refresh()

@@ -128,12 +128,11 @@ class FileSource:
         self._has_new_lines = True
         reader = FileReader(content, self._settings, self._layout)
         seeds = row_seeds(content, spans, reader.header_lines)
-        # The rest of a file that has grown, or was cut short by a kill, may well be like its start.
-        is_new = spans[0].first == 0 and spans[0].version.cut == NOTHING_COMMITTED
+        newest = spans[-1]  # if a killed run has committed some of it, it was judged then
         for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans, seeds)):
             events = chunk.events
-            if is_new:
-                self._note(chunk, content)
+            if newest.version.cut == NOTHING_COMMITTED:
+                self._note(chunk, content, newest.first)
             major = events["time_us"].to_numpy() << _KIND_BITS | events["kind"].to_numpy()
             self._non_clicks += int(np.count_nonzero(events["kind"].to_numpy() != Kind.CLICK))
             events = self._uncommitted(
@@ -149,26 +148,27 @@ class FileSource:
         if refusal := refusal_of(reader):
             advice = "`clickloom check FILE` shows how a file is understood."
             raise ClickloomError(f"{refusal} Nothing was ingested. {advice}")
-        self._refuse_repeats(content)
+        self._refuse_repeats(content, has_grown=newest.first > 0)
         self._versions.note(spans, reader.lines, has_ignored=reader.ignored > 0)
         self._lines += reader.lines
 
-    def _note(self, chunk: Chunk, content: Content) -> None:
+    def _note(self, chunk: Chunk, content: Content, first: int) -> None:
         events = chunk.events
-        shown, lines = events["kind"].to_numpy() == Kind.IMPRESSION, events["line"].to_numpy()
-        times_us = events["time_us"].to_numpy()
+        lines, times_us = events["line"].to_numpy(), events["time_us"].to_numpy()
+        shown = (events["kind"].to_numpy() == Kind.IMPRESSION) & (lines >= first)
         self._strays.add(times_us[shown], lines[shown], f"{content.name} {content.unit}")
         if len(chunk.unnamed) and self._settings.input.repeats == "refuse":
             self._overlaps.add(events.filter(shown & np.isin(lines, chunk.unnamed)))
 
-    def _refuse_repeats(self, content: Content) -> None:
-        if (until_us := self._overlaps.end_file()) is not None:
+    def _refuse_repeats(self, content: Content, *, has_grown: bool) -> None:
+        if (until_us := self._overlaps.end_file(has_grown=has_grown)) is not None:
             until = datetime_of(until_us)
             raise ClickloomError(
                 f"{content.name} has rows with no id, up to about {until:%F %T} UTC, "
-                "that another file holds at other lines. They would count twice. Nothing was "
-                'ingested. Cut the overlap, or set input.repeats = "count" if they are other '
-                "impressions. To mend a file that was ingested, keep each row on its line."
+                "that have the time, ad, position, user and query of rows in another file, at "
+                "other lines. Nothing was ingested. If they are other impressions, set "
+                'input.repeats = "count". If not, cut the overlap; to mend a file that was '
+                "ingested, keep each row on its line."
             )
 
     def _refuse_strays(self) -> None:

@@ -1,7 +1,7 @@
 """Finding rows that have no id, and that another export holds at other lines.
 
-They would count twice. Files are compared at a sample of their moments: the first, the last, and
-those with the lowest hashes, which are the same ones in every file.
+They would count twice. Files are compared at a sample of their moments, which is denser towards
+their ends. A moment is drawn by its hash, so every file draws the same ones first.
 """
 
 from collections import deque
@@ -14,7 +14,7 @@ from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_models.hashing import combine_each
 
 _FIELDS = ["time_us", "ad_id", "position", "user_id", "query"]
-_END_ROWS, _CHANCE_ROWS = 256, 4096
+_SAMPLE_ROWS, _CHANCE_ROWS = 2048, 40
 _MOST_ROWS = 1 << 16  # where timestamps are so coarse that a few moments hold more
 _FILES_KEPT = 256
 
@@ -25,9 +25,9 @@ def _fingerprints(rows: pl.DataFrame) -> pl.DataFrame:
 
 def _sampled(rows: pl.DataFrame) -> pl.DataFrame:
     times_us, wanted = rows["time_us"].to_numpy(), np.zeros(len(rows), bool)
-    chance = combine_each(times_us.astype(np.uint64), np.ones(len(rows), np.uint64))
-    for rank, count in ((times_us, _END_ROWS), (-times_us, _END_ROWS), (chance, _CHANCE_ROWS)):
-        last = min(count, len(rows)) - 1
+    luck = combine_each(times_us.astype(np.uint64), np.ones(len(rows), np.uint64)).astype(float)
+    for distance in (1, times_us - times_us.min(), times_us.max() - times_us):
+        rank, last = luck * distance, min(_SAMPLE_ROWS, len(rows)) - 1
         wanted[np.flatnonzero(rank <= np.partition(rank, last)[last])[:_MOST_ROWS]] = True
     return rows.filter(wanted)
 
@@ -44,24 +44,26 @@ class Overlaps:
             more = _fingerprints(_sampled(impressions))
             self._sample = more if self._sample is None else _sampled(self._sample.vstack(more))
 
-    def end_file(self) -> int | None:
+    def end_file(self, *, has_grown: bool) -> int | None:
         """The latest time of a row that is repeated, if repeats are the rule where files meet."""
         own, self._sample = self._sample, None
         if own is None:
             return None
+        if has_grown:  # its earlier lines may hold equal rows of the moment where these start
+            own = own.filter(pl.col("time_us") > pl.min("time_us"))
         others = pl.concat([own.clear(), *self._earlier, *self._logged(own["time_us"])])
         self._earlier.append(own)
-        others = others.filter(pl.col("time_us").is_in(own["time_us"].implode()))
+        others = others.filter(pl.col("time_us").is_in(own["time_us"].implode())).unique()
         # A row with the same id on both sides is a known duplicate, and says nothing.
         gone = others.join(own, ["content", "id"], "anti")
         new = own.join(others, ["content", "id"], "anti").join(gone, "time_us", "semi")
         repeats_us = new.join(gone, "content", "semi")["time_us"].to_numpy()
-        # An export repeats whole moments. A few mended dead letters may match by chance.
-        shared = max(len(new), min(len(gone.join(new, "time_us", "semi")), _MOST_ROWS))
-        return int(repeats_us.max()) if 2 * len(repeats_us) > shared else None
+        # A few rows, such as mended dead letters, may match by chance. They repeat no whole moment.
+        least = max(len(new), min(len(gone.join(new, "time_us", "semi")), _CHANCE_ROWS))
+        return int(repeats_us.max()) if 2 * len(repeats_us) > least else None
 
     def _logged(self, times_us: pl.Series) -> list[pl.DataFrame]:
-        if self._log is None or not self._log.manifest.tallies.impressions:
+        if self._log is None or not self._log.manifest.tallies.impressions or times_us.is_empty():
             return []
         first_us, last_us = np.percentile(times_us, [0, 100], method="nearest").tolist()
         rows = self._log.between(IMPRESSIONS, first_us, last_us + 1).select("id", *_FIELDS)

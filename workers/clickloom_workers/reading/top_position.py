@@ -8,7 +8,7 @@ from clickloom_workers.reading.decoding import POSITION_ZERO
 from clickloom_workers.reading.layouts import Layout
 
 # With this many impressions at one position, its neighbour must have some too.
-TELLING_IMPRESSIONS = 20
+_TELLING_IMPRESSIONS = 20
 
 
 class TopPosition:
@@ -16,21 +16,30 @@ class TopPosition:
 
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self._assumed = layout.first_position if settings.input.first_position == "format" else None
-        self.zeros = self._at_top = self._below_top = 0
+        self._zeros = self._at_top = self._below_top = 0
 
     def note(self, events: pl.DataFrame, rejects: pl.DataFrame) -> None:
         positions = events["position"].to_numpy()
         self._at_top += int(np.count_nonzero(positions == 1))
         self._below_top += int(np.count_nonzero(positions == 2))
-        self.zeros += rejects["cause"].to_list().count(POSITION_ZERO)
+        self._zeros += rejects["cause"].to_list().count(POSITION_ZERO)
 
     def seems_zero(self) -> bool:
         """The rows that are not rejected would be read, each one position too high."""
-        return self._assumed == 1 and self.zeros > 1 and 2 * self.zeros > self._at_top
+        return self._assumed == 1 and self._zeros > 1 and 2 * self._zeros > self._at_top
+
+    def doubt_about_one(self, source: str) -> str | None:
+        """For a stream, which a few bad records must not stop."""
+        if self._zeros < _TELLING_IMPRESSIONS or not self.seems_zero():
+            return None
+        return (
+            f"{source} has {self._zeros:,} impressions at position 0, and 1 is taken for the top. "
+            "Set input.first_position to 0 or to 1."
+        )
 
     def doubt_about_zero(self, source: str) -> str | None:
         """Where a format's positions are taken to start at 0, each may be read one too deep."""
-        if self._assumed != 0 or self._at_top or self._below_top < TELLING_IMPRESSIONS:
+        if self._assumed != 0 or self._at_top or self._below_top < _TELLING_IMPRESSIONS:
             return None
         return (
             f"{source} has {self._below_top:,} impressions at position 1 and none at "

@@ -24,7 +24,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_workers.pipeline import open_pipeline
 
 _ATTEMPTS = 50
-_SMALL_FILES = ("labels.json", "training/health.json")
+_SMALL_FILES = ("replayed.json", "labels.json", "training/health.json")
 
 
 @contextmanager
