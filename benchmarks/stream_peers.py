@@ -13,7 +13,8 @@ from benchmarks.key_counts import AGE_BANDS
 from benchmarks.timing import PEER_PYTHON, PEER_SOURCES, PEERS, BenchmarkError, Child, clickloom
 from benchmarks.topics import fill
 from clickloom_featurestore.config import make_settings
-from clickloom_featurestore.online import OnlineReader, as_text
+from clickloom_featurestore.keys import as_text
+from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.project import Project
 from infra.broker import Broker
 

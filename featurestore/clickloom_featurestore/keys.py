@@ -12,6 +12,15 @@ _AGE_BANDS = {18: "0-17", 25: "18-24", 35: "25-34", 45: "35-44", 55: "45-54", 65
 _OLDEST_BAND = "65+"
 
 
+def as_text(value: object) -> str:
+    """A field as events have it. Ids are text, so 7, 7.0 and "7" are one id."""
+    if isinstance(value, list):
+        return ",".join(sorted(str(item).strip() for item in value))
+    if value is None or value != value:
+        return ""
+    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+
+
 def hash_text(text: str) -> np.uint64:
     return hash_strings(Strings.of([text]))[0]
 

@@ -120,15 +120,6 @@ def _words_of_one(text: str) -> TextColumn:
     return TextColumn.of(Strings.of([text]))
 
 
-def as_text(value: object) -> str:
-    """A field as events have it. Ids are text, so 7, 7.0 and "7" are one id."""
-    if isinstance(value, list):
-        return ",".join(sorted(str(item).strip() for item in value))
-    if value is None or value != value:
-        return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _hash_many(name: str, texts: Sequence[str]) -> Array:
     if name == "age":
         return hash_fields(pl.DataFrame({name: list(map(str.strip, texts))}), ("age_band",))[0]

@@ -6,7 +6,7 @@ from typing import Any
 from feast.protos.feast.types.Value_pb2 import Value
 from feast.type_map import feast_value_type_to_python_type
 
-from clickloom_featurestore.online import as_text
+from clickloom_featurestore.keys import as_text
 from clickloom_models.errors import ClickloomError
 
 EntityRows = list[dict[str, Any]] | Mapping[str, Any]

@@ -5,7 +5,8 @@ from operator import attrgetter
 import numpy as np
 
 from clickloom_featurestore.families import AD_FIELDS, CONTEXT_FIELDS
-from clickloom_featurestore.online import OnlineReader, as_text
+from clickloom_featurestore.keys import as_text
+from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.project import Project
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
