@@ -29,7 +29,13 @@ CATALOGUE_SCHEMA = pl.Schema(
     {"time_us": pl.Int64, "ad_id": pl.String, "field": pl.String, "value": pl.String}
 )
 REJECT_SCHEMA = pl.Schema(
-    {"place": pl.String, "cause": pl.String, "detail": pl.String, "record": pl.Binary}
+    {
+        "place": pl.String,
+        "cause": pl.String,
+        "detail": pl.String,
+        "record": pl.Binary,
+        "key": pl.Binary,  # of its Kafka message, if any
+    }
 )
 
 

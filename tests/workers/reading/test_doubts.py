@@ -4,11 +4,9 @@ import pytest
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.ingest import ingest
-from tests.conftest import new_project
 from tests.workers.reading.samples import START_S
 
 HEADER = "timestamp,position,ad_id,user_id,clicked\n"
-DAY_S = 86_400
 
 
 def rows(count, user="u"):
@@ -61,35 +59,11 @@ def test_rows_that_are_no_repeats_count(make_project, tmp_path, second, settings
     assert ingest(project, [saved(tmp_path, "second.csv", second)]).added.impressions == added
 
 
-def late(days):
-    return f"{START_S + days * DAY_S},1,a,u,0\n"
-
-
-def test_stray_timestamp_is_refused_with_its_line_until_a_setting_admits_it(make_project, tmp_path):
-    project, file = (
-        make_project(),
-        saved(tmp_path, "log.csv", [*ROWS[:7], late(200), *ROWS[7:2000]]),
-    )
-    with pytest.raises(ClickloomError, match=r"log\.csv line 9 is stamped 2026-09-17.*max_gap"):
-        ingest(project, [file])
-    project = new_project(project.folder, {"input.max_gap": "none"})
-    assert ingest(project, [file]).added.impressions == 2001
-
-
-def test_pause_in_traffic_or_a_backfill_is_no_stray(make_project, tmp_path):
-    project = make_project()
-    ingest(project, [saved(tmp_path, "a.csv", [*ROWS[:2000], *[late(200)] * 3])])
-    more = [*rows(2000, user="other"), late(199)]
-    assert ingest(project, [saved(tmp_path, "b.csv", more)]).added.impressions == 2001
-
-
 def test_file_that_has_grown_is_judged_by_its_new_lines(make_project, tmp_path):
     project, monday, tuesday = make_project(), ROWS[:3000], ROWS[3000:6000]
     ingest(project, [saved(tmp_path, "mon.csv", monday), saved(tmp_path, "tue.csv", tuesday)])
     with pytest.raises(ClickloomError, match="has rows with no id"):
         ingest(project, [saved(tmp_path, "week.csv", monday + tuesday)])
-    with pytest.raises(ClickloomError, match="max_gap"):
-        ingest(project, [saved(tmp_path, "tue.csv", [*ROWS[3000:], late(200)])])
     assert ingest(project, [saved(tmp_path, "tue.csv", tuesday + tuesday[-1:])]).added.impressions
 
 

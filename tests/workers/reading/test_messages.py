@@ -93,7 +93,8 @@ def test_kind_comes_from_the_type_then_the_topic_then_the_fields(record, default
         (impression(timestamp=None), "no timestamp"),
         (impression(timestamp="soon"), "bad timestamp"),
         (impression(timestamp=0), "timestamp before 1990"),
-        (impression(timestamp=9_999_999_999), "timestamp in the future"),
+        (impression(timestamp="2100-01-01"), "timestamp after 2099"),
+        ({"type": "ad", "ad_id": "a", "timestamp": "2099-01-01"}, "ad dated in the future"),
         (impression(timestamp="03/04/2026"), "ambiguous date"),
         (impression(position=None), "no position"),
         (impression(position=1.5), "bad position"),
@@ -200,3 +201,10 @@ def test_damaged_messages_read_as_pythons_own_parser_reads_them(seed=0, count=30
         if at in titles and title:
             whole = title.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
             assert titles[at] == whole.strip()
+
+
+def test_impression_and_click_stamped_after_the_clock_are_events():
+    stamp = "2099-12-31T23:59:59Z"
+    click = {"type": "click", "impression_id": "i", "timestamp": stamp}
+    outcome = decode([impression(timestamp=stamp), click])
+    assert [event["time_us"] for event in outcome.events] == [4_102_444_799_000_000] * 2

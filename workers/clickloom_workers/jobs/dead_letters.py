@@ -22,8 +22,8 @@ class _Replayed(msgspec.Struct):
 def newest_dead_letters(project: Project, count: int) -> list[dict[str, Any]]:
     with open_log(project.log) as log:
         stop = log.manifest.table(DEAD_LETTERS).stop
-        letters = log.numbered(DEAD_LETTERS, stop - count, stop).drop("seq", "time_us").collect()
-    rows = letters.to_dicts()
+        letters = log.numbered(DEAD_LETTERS, stop - count, stop).collect()
+    rows = letters.select("place", "cause", "detail", "record").to_dicts()
     return [row | {"record": (row["record"] or b"").decode(errors="replace")} for row in rows]
 
 

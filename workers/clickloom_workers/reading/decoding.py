@@ -27,7 +27,8 @@ _CODES = {"ad": Kind.AD, "impression": Kind.IMPRESSION, "click": Kind.CLICK, "re
 _MISSING, _BAD = -1, -2
 # Read as Unix time, 202603011000 and a timestamp that has lost a digit are in the 1970s.
 _YEAR_1990_US = 631_152_000_000_000
-_MAX_AHEAD_US = 3_600_000_000
+_YEAR_2100_US = 4_102_444_800_000_000
+_MAX_AD_AHEAD_US = 3_600_000_000
 _FLAGS = {
     **dict.fromkeys(("true", "t", "yes", "y"), 1),
     **dict.fromkeys(("false", "f", "no", "n"), 0),
@@ -181,9 +182,10 @@ class Decoder:
         if "timestamp" not in rows.columns:
             return np.zeros(rows.size, np.int64)
         times = self.times.read(rows.columns["timestamp"])
-        latest_us = time.time_ns() // 1000 + _MAX_AHEAD_US
+        # Only an ad is judged by the clock, since the catalogue would serve its values at once.
+        early = (kinds == Kind.AD) & (times > time.time_ns() // 1000 + _MAX_AD_AHEAD_US)
         dated &= kinds != _IGNORED
-        if (dated & ((times < _YEAR_1990_US) | (times > latest_us))).any():
+        if (dated & ((times < _YEAR_1990_US) | (times >= _YEAR_2100_US) | early)).any():
             clock = "Check the clock that stamped it"
             for wrong, cause, detail in (
                 (
@@ -197,9 +199,10 @@ class Decoder:
                     'which has more than one reading. Set input.date_order: "dmy", "mdy" or "ymd".',
                 ),
                 (times < _YEAR_1990_US, "timestamp before 1990", f"which is before 1990. {clock}."),
+                (times >= _YEAR_2100_US, "timestamp after 2099", f"which is after 2099. {clock}."),
                 (
-                    times > latest_us,
-                    "timestamp in the future",
+                    early,
+                    "ad dated in the future",
                     f"over an hour from now. {clock}, and input.time_zone.",
                 ),
             ):
@@ -297,8 +300,9 @@ class Decoder:
 def rejects_of(
     faults: Faults, place: Callable[[int], str], raw: Callable[[int], bytes]
 ) -> pl.DataFrame:
+    """Their `key` is null, for a Kafka source to fill in."""
     rows = [
-        (where, fault.cause, f"{where}: {fault.detail}", raw(number))
+        (where, fault.cause, f"{where}: {fault.detail}", raw(number), None)
         for number, fault in sorted(faults.items())
         for where in [place(number)]
     ]

@@ -24,7 +24,6 @@ from clickloom_workers.reading.layouts import layout_of
 from clickloom_workers.reading.overlaps import Overlaps
 from clickloom_workers.reading.refusal import refusal_of
 from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at
-from clickloom_workers.reading.strays import Strays
 from clickloom_workers.reading.unpacking import open_content
 from clickloom_workers.reading.versions import (
     NOTHING_COMMITTED,
@@ -65,7 +64,6 @@ class FileSource:
         self._on_progress = on_progress
         self._versions = FileVersions(sources.get("files", {}), self._layout)
         self._overlaps = Overlaps(log)
-        self._strays = Strays(settings.input.max_gap.us, log.manifest.newest_us if log else 0)
         self._set_aside: list[range] = []
         self._lines = 0
         self._non_clicks = 0
@@ -82,7 +80,6 @@ class FileSource:
             for source in inputs:
                 with open_content(source, self._settings.input.encoding, self._scratch) as content:
                     self._read(content)
-            self._refuse_strays()
         except BaseException:
             self._spool.close()
             raise
@@ -132,7 +129,7 @@ class FileSource:
         for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans, seeds)):
             events = chunk.events
             if newest.version.cut == NOTHING_COMMITTED:
-                self._note(chunk, content, newest.first)
+                self._note_unnamed(chunk, newest.first)
             major = events["time_us"].to_numpy() << _KIND_BITS | events["kind"].to_numpy()
             self._non_clicks += int(np.count_nonzero(events["kind"].to_numpy() != Kind.CLICK))
             events = self._uncommitted(
@@ -152,13 +149,11 @@ class FileSource:
         self._versions.note(spans, reader.lines, has_ignored=reader.ignored > 0)
         self._lines += reader.lines
 
-    def _note(self, chunk: Chunk, content: Content, first: int) -> None:
-        events = chunk.events
-        lines, times_us = events["line"].to_numpy(), events["time_us"].to_numpy()
-        shown = (events["kind"].to_numpy() == Kind.IMPRESSION) & (lines >= first)
-        self._strays.add(times_us[shown], lines[shown], f"{content.name} {content.unit}")
+    def _note_unnamed(self, chunk: Chunk, first: int) -> None:
         if len(chunk.unnamed) and self._settings.input.repeats == "refuse":
-            self._overlaps.add(events.filter(shown & np.isin(lines, chunk.unnamed)))
+            lines, kinds = chunk.events["line"].to_numpy(), chunk.events["kind"].to_numpy()
+            shown = (kinds == Kind.IMPRESSION) & (lines >= first)
+            self._overlaps.add(chunk.events.filter(shown & np.isin(lines, chunk.unnamed)))
 
     def _refuse_repeats(self, content: Content, *, has_grown: bool) -> None:
         if (until_us := self._overlaps.end_file(has_grown=has_grown)) is not None:
@@ -169,15 +164,6 @@ class FileSource:
                 "other lines. Nothing was ingested. If they are other impressions, set "
                 'input.repeats = "count". If not, cut the overlap; to mend a file that was '
                 "ingested, keep each row on its line."
-            )
-
-    def _refuse_strays(self) -> None:
-        if count := self._strays.count():
-            place, newest = self._strays.newest_place, datetime_of(self._strays.newest_us)
-            raise ClickloomError(
-                f"{place} is stamped {newest:%F}, long after the rest. Counters would decay to "
-                f"that time. Nothing was ingested. Mend such rows ({count:,} in all), or set "
-                'input.max_gap = "none" if they are right.'
             )
 
     def _uncommitted(
