@@ -2,6 +2,10 @@
 
 Each minute's clicks are set against the rate of the labelled minutes before it, by a Poisson CUSUM
 (Page, 1954). Evidence adds up over minutes, so one rule serves a busy stream and a quiet one.
+
+Expected clicks depend on position. They are computed for two extremes, that every position is
+clicked alike and that clicks fall with the square of the position, and the lower one is used. So
+pages can grow or shrink with no alarm, and clicks need not be joined to their positions.
 """
 
 import numpy as np
@@ -14,6 +18,7 @@ from clickloom_featurestore.project import Project
 from clickloom_models.jit import Array, kernel
 
 MINUTE_US = 60_000_000
+_EXAMINED = "examined"  # impressions, each weighted by 1 / position**2
 _LOOKAHEAD_US = 5 * MINUTE_US
 # The two rivals, as shares of the usual rate. Evidence for the second grows below 28%.
 _SLOW_SHARE, _DEAD_SHARE = 0.6, 0.1
@@ -24,12 +29,15 @@ _CLICKLESS_IMPRESSIONS = 2000  # this many with no click yet is a click stream t
 
 
 @kernel
-def _mark(minutes: Array, shown: Array, clicks: Array, patience: int, missed: Array) -> None:
+def _mark(
+    minutes: Array, shown: Array, examined: Array, clicks: Array, patience: int, missed: Array
+) -> None:
     """Set `missed` to the expected clicks of each unlabelled minute."""
-    usual_shown = usual_clicks = evidence = peak = rate = since_clicks = 0.0
+    usual_shown = usual_examined = usual_clicks = rate = top_rate = 0.0
+    evidence = peak = since_clicks = 0.0
     start = worst = 0  # where the present doubt began, and where it was greatest
     for now in range(len(minutes)):
-        expected = rate * shown[now]
+        expected = min(rate * shown[now], top_rate * examined[now])
         evidence += (_SLOW_SHARE - _DEAD_SHARE) * expected
         evidence -= clicks[now] * np.log(_SLOW_SHARE / _DEAD_SHARE)
         since_clicks += clicks[now]
@@ -42,34 +50,39 @@ def _mark(minutes: Array, shown: Array, clicks: Array, patience: int, missed: Ar
         if is_alarmed and (is_over or is_normal or now == len(minutes) - 1):
             stop = worst + 1 if is_over else now + 1
             for at in range(start, stop):
-                missed[at] = rate * shown[at]
+                missed[at] = min(rate * shown[at], top_rate * examined[at])
             if is_normal:
-                usual_shown = usual_clicks = rate = 0.0
+                usual_shown = usual_examined = usual_clicks = rate = top_rate = 0.0
             else:
                 start = stop
         if is_over or is_normal:
             for at in range(start, now + 1):
                 # A burst of clicks must not make the usual rate look like a collapse.
-                most = 2 * rate * shown[at] + 5 if usual_clicks >= _LEAST_CLICKS else np.inf
+                usual = max(rate * shown[at], top_rate * examined[at])
+                most = 2 * usual + 5 if usual_clicks >= _LEAST_CLICKS else np.inf
                 decay = np.exp2((minutes[max(at - 1, 0)] - minutes[at]) / _HALF_LIFE_MINUTES)
                 decay = decay if usual_clicks >= 4 * _LEAST_CLICKS else 1.0
                 usual_shown = usual_shown * decay + shown[at]
+                usual_examined = usual_examined * decay + examined[at]
                 usual_clicks = usual_clicks * decay + min(clicks[at], most)
-            rate = max(usual_clicks - 2 * np.sqrt(usual_clicks), 0.0) / max(usual_shown, 1.0)
+            least = max(usual_clicks - 2 * np.sqrt(usual_clicks), 0.0)
+            rate, top_rate = least / max(usual_shown, 1.0), least / max(usual_examined, 1e-12)
             start, evidence, peak, since_clicks = now + 1, 0.0, 0.0, 0.0
 
 
 def find_stretches(
-    minutes: Array, shown: Array, clicks: Array, until_us: int, patience_us: int
+    minutes: Array, shown: Array, examined: Array, clicks: Array, until_us: int, patience_us: int
 ) -> tuple[Stretch, ...]:
-    """From the impressions and clicks of each minute that has impressions, in order."""
-    shown, clicks = shown.astype(np.float64), clicks.astype(np.float64)
+    """From the totals of each minute that has impressions, in order."""
+    shown, examined, clicks = (each.astype(np.float64) for each in (shown, examined, clicks))
     missed = np.full(len(minutes), np.nan)
     if clicks.any():
         first = int(np.argmax(clicks > 0))
         patience = -(-patience_us // MINUTE_US)
-        _mark(minutes[first:].copy(), shown[first:], clicks[first:], patience, missed[first:])
-        before = shown[:first] * clicks.sum() / shown[first:].sum()
+        since = (each[first:] for each in (shown, examined, clicks))
+        _mark(minutes[first:].copy(), *since, patience, missed[first:])
+        shares = (each[:first] / each[first:].sum() for each in (shown, examined))
+        before = np.minimum(*shares) * clicks.sum()
         if before.sum() >= 2 * _EVIDENCE:
             missed[:first] = before
     elif shown.sum() >= _CLICKLESS_IMPRESSIONS:
@@ -101,7 +114,7 @@ class LabelWatch:
         self._project, self.labels = project, read_labels(project)
         self._counted = {IMPRESSIONS: 0, CLICKS: 0}
         self._minutes = pl.DataFrame(
-            schema=dict.fromkeys(("minute", IMPRESSIONS, CLICKS), pl.Int64)
+            schema={"minute": pl.Int64, IMPRESSIONS: pl.Int64, _EXAMINED: float, CLICKS: pl.Int64}
         )
 
     def update(self, log: Log, closed_us: int) -> None:
@@ -109,26 +122,28 @@ class LabelWatch:
         stops = {table: log.manifest.table(table).stop for table in self._counted}
         segments = log.manifest.table(IMPRESSIONS).segments
         end_us = max((segment.max_us + 1 for segment in segments), default=0)
+        end_us = min(end_us, log.manifest.newest_us + 1)  # later rows are timestamp outliers
         closed_us = min(closed_us, end_us)
         if stops == self._counted and closed_us == self.labels.closed_us:
             return
         self._count(log, stops)
         # Minutes that are nearly closed are judged too, so an outage is known before it is learned.
-        settings, judged = self._project.settings, self._minutes
+        settings = self._project.settings
         until_us = min(closed_us + min(settings.join.window.us // 4, _LOOKAHEAD_US), end_us)
-        if until_us < end_us:
-            judged = judged.filter(pl.col("minute") < until_us // MINUTE_US)
-        minutes, shown, clicks = (column.to_numpy() for column in judged)
+        stop = until_us // MINUTE_US if until_us < end_us else -(-end_us // MINUTE_US)
+        judged = self._minutes.filter(pl.col("minute") < stop, pl.col(IMPRESSIONS) > 0)
+        minutes, shown, examined, clicks = (column.to_numpy() for column in judged)
         patience_us = settings.train.new_normal_after.us
-        stretches = find_stretches(minutes, shown, clicks, until_us, patience_us)
+        stretches = find_stretches(minutes, shown, examined, clicks, until_us, patience_us)
         self.labels = Labels(closed_us=closed_us, unlabelled=stretches)
         write_labels(self._project, self.labels)
 
     def _count(self, log: Log, stops: dict[str, int]) -> None:
+        weighted = {IMPRESSIONS: [(1 / pl.col("position")).pow(2).sum().alias(_EXAMINED)]}
         added = [
             log.numbered(table, first, stops[table])
             .group_by(minute=pl.col("time_us") // MINUTE_US)
-            .agg(pl.len().cast(pl.Int64).alias(table))
+            .agg(pl.len().cast(pl.Int64).alias(table), *weighted.get(table, ()))
             for table, first in self._counted.items()
         ]
         both = pl.concat([self._minutes.lazy(), *added], how="diagonal")
