@@ -50,7 +50,8 @@ class LiveModel:
                 return
             if self._may_try(version):
                 try:
-                    self._current, self._inode = (version, ClickModel.load(path)), inode
+                    self._current = version, self._registry.load_stored(version)
+                    self._inode = inode
                     return
                 except ClickloomError as error:
                     self._failed(version, error)
@@ -66,7 +67,7 @@ class LiveModel:
         except ClickloomError as error:
             if self._may_try(0):
                 self._failed(0, error)
-            return Index(served=() if self._current else tuple(self._registry.stored_versions()))
+            return Index() if self._current else self._registry.index_from_cards()
 
     def _may_try(self, version: int) -> bool:
         return self._clock() >= self._retry_at.get(version, float("-inf"))

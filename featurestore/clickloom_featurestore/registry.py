@@ -1,6 +1,6 @@
 """Published click models. Reading cards and the live version loads no numerical library.
 
-    index.json       the versions that exist, the live one, and whether it is pinned
+    index.json       the versions that exist, the live one, and any pin or rollback
     7/model.npz      never changed once the index names it, unless a cluster renumbers it
     7/card.json
 
@@ -10,8 +10,9 @@ left, and is overwritten or pruned later.
 
 import shutil
 import zipfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -28,6 +29,11 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 _Record = TypeVar("_Record", "Card", "Index")
+_DROP = "Run `clickloom rebuild`, which drops this version."
+_REWRITE = (
+    "Run `clickloom rebuild`, which makes the newest model live. Then repeat any "
+    "`clickloom models pin` or `rollback`."
+)
 
 
 class DataRange(msgspec.Struct, frozen=True, kw_only=True):
@@ -46,6 +52,8 @@ class Card(msgspec.Struct, frozen=True, kw_only=True):
     data: DataRange
     metrics: dict[str, float | None]  # None where a measure was undefined.
     settings: dict[str, Any]
+    model_crc32: int | None = None  # of model.npz; cards of 0.2.0 have none
+    withdrawn: bool = False  # as in the index, so that losing that cannot bring it back
 
 
 class Listing(msgspec.Struct, frozen=True):
@@ -55,6 +63,7 @@ class Listing(msgspec.Struct, frozen=True):
     newest: int = 0
     served: tuple[int, ...] = ()
     pinned: bool = False
+    rollback_us: int = 0
 
 
 class Index(msgspec.Struct, frozen=True, kw_only=True):
@@ -63,6 +72,7 @@ class Index(msgspec.Struct, frozen=True, kw_only=True):
     newest: int = 0  # Numbers are never reused, even after pruning.
     served: tuple[int, ...] = ()  # Those that went live and were not rolled back; the last is live.
     pinned: bool = False
+    rollback_us: int = 0  # After a rollback: the next live model must learn from later events.
     withdrawn: int = 0  # Versions up to this one were fitted to features that have since changed.
     agreed: Listing | None = None  # In a cluster: the listing that was last adopted.
 
@@ -76,13 +86,21 @@ class Registry:
         return sorted(int(path.name) for path in self.folder.glob("*") if path.name.isdecimal())
 
     def index(self) -> Index:
-        """The index, or with none, one in which every stored version was live in turn."""
         path = self.folder / "index.json"
-        if not path.exists():
-            stored = tuple(self.stored_versions())
-            if not path.exists():  # Else a first publish began meanwhile.
-                return Index(versions=stored, newest=max(stored, default=0), served=stored)
-        return _read(path, Index, "Delete it, and the newest model goes live.")
+        # The index is written before the first version, so versions without one are damage.
+        if not self.stored_versions() and not path.exists():
+            return Index()
+        return _read(path, Index, _REWRITE)
+
+    def index_from_cards(self) -> Index:
+        """In place of a damaged index: as if each version had gone live in turn."""
+        stored, withdrawn = tuple(self.stored_versions()), 0
+        for version in stored:
+            with suppress(ClickloomError):
+                withdrawn = version if self._stored_card(version).withdrawn else withdrawn
+        served = tuple(version for version in stored if version > withdrawn)
+        newest = max(stored, default=0)
+        return Index(versions=stored, newest=newest, served=served, withdrawn=withdrawn)
 
     def live_version(self) -> int | None:
         served = self.index().served
@@ -101,29 +119,58 @@ class Registry:
 
     def card(self, version: int) -> Card:
         self._require(version, self.index())
-        return _read(self.folder / str(version) / "card.json", Card, "Train a new model.")
+        return self._stored_card(version)
 
     def model_file(self, version: int) -> Path:
         return self.folder / str(version) / "model.npz"
 
     def load(self, version: int) -> "ClickModel":
+        self._require(version, self.index())
+        return self.load_stored(version)
+
+    def load_stored(self, version: int) -> "ClickModel":
+        """Whatever the index says."""
         from clickloom_models.click.model import ClickModel
 
-        self._require(version, self.index())
+        self.verify(version)
         return ClickModel.load(self.model_file(version))
 
     def verify(self, version: int) -> None:
         """Check a model's file against its checksums, without loading it."""
-        path = self.model_file(version)
+        path, expected = self.model_file(version), None
+        with suppress(ClickloomError):
+            expected = self._stored_card(version).model_crc32
         try:
-            with zipfile.ZipFile(path) as archive:
-                for name in archive.namelist():
-                    archive.read(name)
+            if expected is None:
+                with zipfile.ZipFile(path) as archive:
+                    for name in archive.namelist():
+                        archive.read(name)
+            elif zlib.crc32(path.read_bytes()) != expected:
+                raise ValueError("it does not match its checksum")
         except Exception as error:  # zipfile and zlib each fail in several ways of their own
-            raise ClickloomError(
-                f"{path} is damaged or missing ({error}), so a reader that starts serves an "
-                "earlier model, or none. Roll back, or train a new one."
-            ) from error
+            raise ClickloomError(f"{path} is damaged ({_cause(error)}). {_DROP}") from error
+
+    def damage(self) -> list[tuple[Path, str]]:
+        """Each damaged or missing file, with its cause."""
+        if not self.folder.exists():
+            return []
+        with exclusive(self.folder / "lock"):  # or a version being pruned would look missing
+            return self._damage()
+
+    def repair(self) -> None:
+        """Drop damaged versions, and rewrite a damaged index, which loses any pin or rollback."""
+        if not self.folder.exists():
+            return
+        with exclusive(self.folder / "lock"):
+            if not (folders := {path.parent for path, _ in self._damage()}):
+                return
+            index = self.index_from_cards() if self.folder in folders else self.index()
+            kept = tuple(each for each in index.versions if self.folder / str(each) not in folders)
+            served = tuple(version for version in index.served if version in kept)
+            pinned = index.pinned and served[-1:] == index.served[-1:]
+            # With no agreed listing, a cluster's replica fetches the dropped versions again.
+            self._commit(replace(index, versions=kept, served=served, pinned=pinned, agreed=None))
+            self._remove_all_but(kept)
 
     def publish(
         self,
@@ -132,25 +179,39 @@ class Registry:
         data: DataRange,
         metrics: dict[str, float | None],
         settings: dict[str, Any],
+        began_with: Index | None = None,
     ) -> int:
-        """Store a new version and return its number. It goes live unless another is pinned."""
+        """Store a new version and return its number.
+
+        It goes live unless another is pinned, or was rolled back to since the index `began_with`.
+        """
         with self._locked() as index:
             version = index.newest + 1
-            now = datetime.now(UTC)
-            card = Card(version=version, created=now, data=data, metrics=metrics, settings=settings)
-            folder = self.folder / str(version)
-            folder.mkdir(exist_ok=True)
-            model.save(folder / "model.npz")
-            (folder / "card.json").write_bytes(msgspec.json.encode(card, enc_hook=_plain))
-            for path in (folder / "model.npz", folder / "card.json", folder, self.folder):
-                sync(path)
-            served = index.served if index.pinned else (*index.served, version)
-            versions = (*index.versions, version)
-            self._commit(replace(index, versions=versions, newest=version, served=served))
+            path = self.model_file(version)
+            path.parent.mkdir(exist_ok=True)
+            model.save(path)
+            sync(path)
+            card = Card(
+                version=version,
+                created=datetime.now(UTC),
+                data=data,
+                metrics=msgspec.to_builtins(metrics, enc_hook=_plain),
+                settings=msgspec.to_builtins(settings, enc_hook=_plain),
+                model_crc32=zlib.crc32(path.read_bytes()),
+            )
+            write_record(self._card_file(version), card)
+            sync(self.folder)
+            if not index.pinned and index.rollback_us <= (began_with or index).rollback_us:
+                index = replace(index, served=(*index.served, version), rollback_us=0)
+            self._commit(replace(index, versions=(*index.versions, version), newest=version))
         return version
 
-    def rollback(self, version: int | None = None) -> int:
-        """Make a version live, by default the one that was live before. A pin moves with it."""
+    def rollback(self, version: int | None = None, *, closed_us: int = 0) -> int:
+        """Make a version live, by default the one that was live before. A pin moves with it.
+
+        Training leaves it live until it has learned from events that no version has seen, and
+        that are later than `closed_us`, the time up to which labels are closed now.
+        """
         with self._locked() as index:
             if version is None:
                 if len(index.served) < 2:
@@ -159,7 +220,11 @@ class Registry:
                         " `clickloom models list` shows the versions that can be named."
                     )
                 version = index.served[-2]
-            self._commit(self._serving(version, index))
+            known_us = [closed_us, index.rollback_us + 1]
+            for each in index.versions:
+                with suppress(ClickloomError):
+                    known_us.append(self._stored_card(each).data.last_us + 1)
+            self._commit(replace(self._serving(version, index), rollback_us=max(known_us)))
         return version
 
     def pin(self, version: int | None = None) -> int:
@@ -173,9 +238,9 @@ class Registry:
         return version
 
     def unpin(self) -> None:
-        """Let the next published version go live."""
+        """End a pin or a rollback: the next better model goes live."""
         with self._locked() as index:
-            self._commit(replace(index, pinned=False))
+            self._commit(replace(index, pinned=False, rollback_us=0))
 
     def withdraw(self) -> None:
         """The features have changed: no version so far is live, or can be again.
@@ -186,6 +251,10 @@ class Registry:
             self._commit(
                 Index(versions=index.versions, newest=index.newest, withdrawn=index.newest)
             )
+            for version in index.versions:
+                with suppress(ClickloomError):
+                    card = replace(self._stored_card(version), withdrawn=True)
+                    write_record(self._card_file(version), card)
 
     def prune(self, keep: int) -> list[int]:
         """Remove all but the newest `keep` versions, the live one and its fallback."""
@@ -193,11 +262,42 @@ class Registry:
             kept = {*index.versions[::-1][:keep], *index.served[-2:]}
             served = tuple(version for version in index.served if version in kept)
             self._commit(replace(index, versions=tuple(sorted(kept)), served=served))
-            for version in set(self.stored_versions()) - kept:
-                shutil.rmtree(self.folder / str(version))
+            self._remove_all_but(kept)
             for draft in self.folder.glob(".*.draft"):
                 draft.unlink()
         return sorted(set(index.versions) - kept)
+
+    def _remove_all_but(self, kept: Iterable[int]) -> None:
+        for version in set(self.stored_versions()).difference(kept):
+            shutil.rmtree(self.folder / str(version))
+
+    def _card_file(self, version: int) -> Path:
+        return self.folder / str(version) / "card.json"
+
+    def _stored_card(self, version: int) -> Card:
+        return _read(self._card_file(version), Card, _DROP)
+
+    def _damage(self) -> list[tuple[Path, str]]:
+        found: list[tuple[Path, str]] = []
+
+        @contextmanager
+        def checking(path: Path) -> Iterator[None]:
+            try:
+                yield
+            except ClickloomError as error:
+                if error.__cause__ is None:  # a newer format, which is not damage
+                    raise
+                found.append((path, _cause(error.__cause__)))
+
+        versions = self.stored_versions()
+        with checking(self.folder / "index.json"):
+            versions = self.versions()
+        for version in versions:
+            with checking(self._card_file(version)):
+                self._stored_card(version)
+            with checking(self.model_file(version)):
+                self.verify(version)
+        return found
 
     def _serving(self, version: int, index: Index) -> Index:
         self.load(version)  # A damaged model must not go live.
@@ -237,4 +337,8 @@ def _read(path: Path, kind: type[_Record], remedy: str) -> _Record:
     try:
         return decode_record(path.read_bytes(), kind, FORMAT, path, remedy)
     except OSError as error:
-        raise ClickloomError(f"{path} is damaged ({error}). {remedy}") from error
+        raise ClickloomError(f"{path} is damaged ({_cause(error)}). {remedy}") from error
+
+
+def _cause(error: BaseException) -> str:
+    return "it is missing" if isinstance(error, FileNotFoundError) else str(error)

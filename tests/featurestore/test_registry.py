@@ -119,14 +119,67 @@ def test_a_damaged_file_leaves_the_last_good_model_serving(registry, publish, fi
     assert f"{file} is damaged" in caplog.text
 
 
-def test_deleting_a_damaged_index_recovers_as_the_error_says(registry, publish):
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[0 if path.suffix == ".json" else 10] ^= 1  # in a zip file, a time that no CRC covers
+    path.write_bytes(content)
+
+
+HARMS = {
+    "truncated": lambda path: path.write_bytes(path.read_bytes()[:30]),
+    "zeroed": lambda path: path.write_bytes(bytes(path.stat().st_size)),
+    "one bit": flip_a_bit,
+    "deleted": lambda path: path.unlink(),
+}
+
+
+@pytest.mark.parametrize("harm", HARMS)
+@pytest.mark.parametrize(
+    ("file", "left"), [("index.json", [1, 2]), ("2/card.json", [1]), ("2/model.npz", [1])]
+)
+def test_damage_is_named_and_repaired(registry, publish, file, left, harm):
     publish(2)
-    (registry.folder / "index.json").write_text("{")
-    with pytest.raises(ClickloomError, match="Delete it"):
-        registry.live_version()
-    (registry.folder / "index.json").unlink()
-    assert registry.live_version() == 2
+    registry.pin()
+    HARMS[harm](registry.folder / file)
+    with pytest.raises(ClickloomError, match=f"{file} is damaged .*`clickloom rebuild`"):
+        registry.card(2), registry.load(2)
+    assert [path for path, _ in registry.damage()] == [registry.folder / file]
+    registry.repair()
+    assert registry.damage() == [] and registry.versions() == registry.stored_versions() == left
+    assert reader(registry).current()[0] == left[-1]
     publish()
+    assert registry.live_version() == 3
+
+
+def test_missing_index_does_not_drop_a_pin_unannounced(registry, publish, caplog):
+    publish(2)
+    registry.pin(1)
+    running = reader(registry)
+    running.current()
+    (registry.folder / "index.json").unlink()
+    assert running.current()[0] == 1 and "index.json is damaged (it is missing)" in caplog.text
+    for action in (registry.live_version, registry.unpin, publish):
+        with pytest.raises(ClickloomError, match="repeat any `clickloom models pin`"):
+            action()
+
+
+def test_repair_keeps_a_pin_on_a_sound_version_and_leaves_no_folder_of_its_own(registry, publish):
+    registry.repair()
+    assert registry.damage() == [] and not registry.folder.exists()
+    publish(3)
+    registry.pin(1)
+    shutil.rmtree(registry.folder / "2")
+    registry.repair()
+    assert (registry.live_version(), registry.pinned(), registry.versions()) == (1, True, [1, 3])
+
+
+def test_losing_the_index_does_not_bring_a_withdrawn_model_back(registry, publish):
+    publish()
+    registry.withdraw()
+    (registry.folder / "index.json").unlink()
+    assert reader(registry).current() is None
+    registry.repair()
+    assert (registry.live_version(), registry.versions()) == (None, [1])
 
 
 def test_withdrawn_model_stops_serving_and_cannot_come_back(registry, publish):
@@ -153,18 +206,54 @@ def test_model_keeps_serving_while_its_folder_is_away_in_a_swap(registry, publis
 def test_index_of_a_newer_format_is_not_called_damaged(registry, publish):
     publish()
     (registry.folder / "index.json").write_text('{"format": 2, "served": "other"}')
-    with pytest.raises(ClickloomError, match="Upgrade clickloom"):
-        registry.live_version()
+    for action in (registry.live_version, registry.damage, registry.repair):
+        with pytest.raises(ClickloomError, match="Upgrade clickloom"):
+            action()
 
 
-def test_copy_from_before_a_new_cluster_does_not_roll_its_model_back(registry, publish, tmp_path):
+@pytest.fixture
+def sync():
+    """Syncs a folder with a cluster's listing, and returns the new listing."""
+    packages = {}
+
     def sync(folder, shared):
         sent = []
         RegistryReplica(folder).sync(shared, packages, lambda *each: not sent.append(each))
         packages.update(sent[0][1] if sent else {})
         return sent[0][0] if sent else shared
 
-    packages = {}
+    return sync
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_rollback_holds_against_a_replica_that_published_unaware_of_it(
+    registry, publish, sync, tmp_path, order
+):
+    publish(2)
+    shared = sync(registry.folder, None)
+    other = Registry(shutil.copytree(registry.folder, tmp_path / "other"))
+    other.rollback()
+    publish()
+    for each in [other, registry][::order] * 2:
+        shared = sync(each.folder, shared)
+    for each in (registry, other):
+        assert (each.live_version(), each.versions()) == (1, [1, 2, 3])
+        assert each.index().rollback_us == DATA.last_us + 1
+
+
+def test_repaired_replica_gets_its_model_and_its_pin_back(registry, publish, sync):
+    publish(2)
+    registry.pin()
+    shared = sync(registry.folder, None)
+    (registry.folder / "2/model.npz").unlink()
+    registry.repair()
+    assert sync(registry.folder, shared) == shared
+    assert (reader(registry).current()[0], registry.pinned()) == (2, True)
+
+
+def test_copy_from_before_a_new_cluster_does_not_roll_its_model_back(
+    registry, publish, sync, tmp_path
+):
     publish()
     sync(registry.folder, None)
     registry.withdraw()  # a rebuild, before the cluster takes a new name
@@ -234,7 +323,7 @@ def test_reading_cards_imports_no_numerical_library(registry, publish):
 import sys, pathlib
 from clickloom_featurestore.registry import Registry
 registry = Registry(pathlib.Path(sys.argv[1]))
-assert registry.card(registry.live_version()).version == 1
+assert registry.card(registry.live_version()).version == 1 and not registry.damage()
 assert not {"numpy", "numba"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script, registry.folder], check=True)

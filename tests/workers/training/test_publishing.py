@@ -12,10 +12,11 @@ import pytest
 
 from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.registry import Registry
+from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import checkpoint_folder
 from clickloom_workers.training.job import train
 from tests.conftest import clickloom, wait_until
-from tests.workers.training.conftest import copied
+from tests.workers.training.conftest import copied, days, feed
 
 PAGE = {"query": ["watch"] * 3, "ad_id": ["a1", "a2", "a3"], "user_id": ["u1"] * 3}
 
@@ -38,6 +39,35 @@ def test_pinned_model_stays_live_and_outlasts_pruning(whole, tmp_path):
     assert (
         "no model version 2" in clickloom(project.folder, "models", "show", 2, check=False).stderr
     )
+
+
+def test_rollback_holds_until_a_candidate_has_learned_from_later_clicks(early, events, tmp_path):
+    project = copied(early, tmp_path / "p")
+    feed(project, events.filter(days(3, 8)))
+    assert train(project).version == 2
+    feed(project, events.filter(days(8, 8.3)))
+    assert models(project, "rollback")["version"] == 1
+    for more in (days(0, 0.1), days(8.3, 8.6)):  # nothing new, and then too little
+        feed(project, events.filter(more))
+        result = train(project)
+        assert (result.outcome, result.version) == ("kept", 1) and "rolled back" in result.reason
+    released = copied(project, tmp_path / "q")
+    models(released, "unpin")
+    feed(project, events.filter(days(8.6, 99)))
+    for each in (released, project):
+        assert train(each).version == Registry(each.models).live_version() == 3
+
+
+def test_run_that_is_under_way_does_not_undo_a_rollback(early, events, tmp_path, monkeypatch):
+    project, refit = copied(early, tmp_path / "p"), gate.refit
+    feed(project, events.filter(days(3, 8)))
+    assert train(project).version == 2
+    feed(project, events.filter(days(8, 99)))
+    monkeypatch.setattr(gate, "is_better", lambda *_: True)
+    monkeypatch.setattr(gate, "refit", lambda *given: models(project, "rollback") and refit(*given))
+    result = train(project)
+    assert (result.version, Registry(project.models).live_version()) == (3, 1)
+    assert "rolled back" in result.reason and train(project).outcome == "kept"
 
 
 def test_killed_trainer_leaves_the_live_model_whole(whole, tmp_path, start):

@@ -37,6 +37,11 @@ def _show_live(registry: "Registry", as_json: bool) -> None:
         say(_NO_MODEL)
     elif pinned:
         say(f"Model {live} is live, and pinned until `clickloom models unpin`.")
+    elif registry.index().rollback_us:
+        say(
+            f"Model {live} is live, until a better one has learned from events after the rollback. "
+            "`clickloom models pin` holds it for longer."
+        )
     else:
         say(f"Model {live} is live, until training publishes a better one.")
 
@@ -111,9 +116,14 @@ def show(version: int | None, as_json: bool) -> None:
 @_VERSION
 @JSON
 def rollback(version: int | None, as_json: bool) -> None:
-    """Make a version live; by default the one before."""
+    """Make a version live; by default the one before.
+
+    Training replaces it only with a model that has learned from later events.
+    """
+    from clickloom_featurestore.labels import read_labels
+
     registry = _registry()
-    registry.rollback(version)
+    registry.rollback(version, closed_us=read_labels(open_project()).closed_us)
     _show_live(registry, as_json)
 
 
@@ -133,7 +143,7 @@ def pin(version: int | None, as_json: bool) -> None:
 @models.command()
 @JSON
 def unpin(as_json: bool) -> None:
-    """Let the next published version go live."""
+    """End a pin or a rollback, so that the next better model goes live."""
     registry = _registry()
     registry.unpin()
     _show_live(registry, as_json)

@@ -33,6 +33,8 @@ def merge(base: Listing, ours: Listing, theirs: Listing) -> Listing:
             numbers[model] = newest = max(newest + 1, version)
             ids[newest] = model
     pinned = theirs.pinned if ours.pinned == base.pinned else ours.pinned
+    changed_us = {ours.rollback_us, theirs.rollback_us} - {base.rollback_us}
+    rollback_us = max(changed_us, default=base.rollback_us)
     numbered = {version: numbers.get(model, version) for version, model in ours.ids.items()}
     was_rolled_back = [each for each in ours.served if each in base.ids] != [
         each for each in base.served if each in ours.ids
@@ -43,10 +45,11 @@ def merge(base: Listing, ours: Listing, theirs: Listing) -> Listing:
         ids |= {numbered[each]: ours.ids[each] for each in ours.served[-1:]}  # if pruned there
     else:
         added = (numbered[each] for each in ours.served if numbered[each] > theirs.newest)
-        served = (*theirs.served, *(() if pinned else added))
+        is_held = pinned or theirs.rollback_us > base.rollback_us  # ours were trained unaware of it
+        served = (*theirs.served, *(() if is_held else added))
     pruned = base.ids.keys() - ours.ids.keys() - set(served[-2:])
     ids = {version: ids[version] for version in sorted(ids.keys() - pruned)}
-    return Listing(ids, newest, tuple(each for each in served if each in ids), pinned)
+    return Listing(ids, newest, tuple(each for each in served if each in ids), pinned, rollback_us)
 
 
 class RegistryReplica(Registry):
@@ -106,7 +109,7 @@ class RegistryReplica(Registry):
             with suppress(ClickloomError):  # a damaged model must not spread
                 ids[version] = agreed.ids.get(version) or self._id(version)
         served = tuple(version for version in index.served if version in ids)
-        return Listing(ids, index.newest, served, index.pinned)
+        return Listing(ids, index.newest, served, index.pinned, index.rollback_us)
 
     def _id(self, version: int) -> str:
         self.load(version)
@@ -132,6 +135,7 @@ class RegistryReplica(Registry):
                 newest=listing.newest,
                 served=listing.served,
                 pinned=listing.pinned,
+                rollback_us=listing.rollback_us,
                 withdrawn=withdrawn,
                 agreed=listing,
             )

@@ -79,8 +79,14 @@ def find_stretches(
     if clicks.any():
         first = int(np.argmax(clicks > 0))
         patience = -(-patience_us // MINUTE_US)
-        since = (each[first:] for each in (shown, examined, clicks))
-        _mark(minutes[first:].copy(), *since, patience, missed[first:])
+        _mark(
+            minutes[first:].copy(),
+            shown[first:],
+            examined[first:],
+            clicks[first:],
+            patience,
+            missed[first:],
+        )
         shares = (each[:first] / each[first:].sum() for each in (shown, examined))
         before = np.minimum(*shares) * clicks.sum()
         if before.sum() >= 2 * _EVIDENCE:

@@ -10,7 +10,7 @@ from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import Stretch, click_outage, read_labels
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import DataRange, Registry
+from clickloom_featurestore.registry import DataRange, Index, Registry
 from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
@@ -52,6 +52,7 @@ def train(project: Project, on_progress: Progress = lambda done, total: None) ->
 
 
 def _train(project: Project, on_progress: Progress) -> TrainResult:
+    index = Registry(project.models).index()
     settings, labels, live = project.settings.train, read_labels(project), served_model(project)
     result = TrainResult(outcome="unfit", version=live.version if live else None, reason="")
     with open_history(project) as history:
@@ -69,10 +70,18 @@ def _train(project: Project, on_progress: Progress) -> TrainResult:
         )
         return replace(result, reason=reason)
     held = sample.since(max(gate.held_out_from(sample), live.unseen_us if live else 0))
+    if live and index.rollback_us:
+        learned = sample.since(index.rollback_us).clicked.sum() - held.clicked.sum()
+        if learned < settings.min_clicks:
+            reason = (
+                f"Model {live.version} was rolled back to, and stays live until a candidate can be "
+                f"fitted to {settings.min_clicks:,} newer clicks, or `clickloom models unpin`."
+            )
+            return replace(result, outcome="kept", reason=reason)
     if live and held.clicked.sum() < gate.LEAST_CLICKS:
         reason = f"Too few clicks have come since model {live.version} was fitted to judge another."
         return replace(result, outcome="kept", reason=reason)
-    return _fit_and_judge(project, sample, held, live, result)
+    return _fit_and_judge(project, sample, held, live, index, result)
 
 
 def _noting_forgotten(project: Project, result: TrainResult) -> TrainResult:
@@ -84,7 +93,12 @@ def _noting_forgotten(project: Project, result: TrainResult) -> TrainResult:
 
 
 def _fit_and_judge(
-    project: Project, sample: Sample, held: Sample, live: Live | None, result: TrainResult
+    project: Project,
+    sample: Sample,
+    held: Sample,
+    live: Live | None,
+    index: Index,
+    result: TrainResult,
 ) -> TrainResult:
     settings = project.settings
     fitter = ClickFitter(settings.model, top_only=settings.train.positions == "top")
@@ -108,17 +122,23 @@ def _fit_and_judge(
         return replace(result, reason=fault)
     refitted = gate.refit(fitter, sample, held, settings.train.calibration_tolerance)
     seen = len(sample) if refitted else result.rows
-    version = _publish(project, refitted or model, sample, seen, found)
+    version = _publish(project, refitted or model, sample, seen, found, index)
     candidate_us, served_us = sample.rows.times_us[[result.rows - 1, seen - 1]].tolist()
     keep_candidate(project, Live(version, model, candidate_us + 1), served_us + 1)
     reason = f"Model {version} passed the gate, and is live."
     if (serving := Registry(project.models).live_version()) != version:
-        reason = f"Model {version} passed the gate, but model {serving} is pinned and stays live."
+        why = "is pinned" if Registry(project.models).pinned() else "was rolled back to meanwhile"
+        reason = f"Model {version} passed the gate, but model {serving} {why} and stays live."
     return replace(result, outcome="published", published=True, version=version, reason=reason)
 
 
 def _publish(
-    project: Project, model: ClickModel, sample: Sample, rows: int, found: dict[str, float | None]
+    project: Project,
+    model: ClickModel,
+    sample: Sample,
+    rows: int,
+    found: dict[str, float | None],
+    began_with: Index,
 ) -> int:
     settings, registry, times_us = project.settings, Registry(project.models), sample.rows.times_us
     data = DataRange(
@@ -129,7 +149,9 @@ def _publish(
     )
     used = msgspec.to_builtins({"model": settings.model, "train": settings.train}, enc_hook=str)
     used["chosen"] = {"l1": model.l1, "learning_rate": model.learning_rate}
-    version = registry.publish(model, data=data, metrics=found, settings=used)
+    version = registry.publish(
+        model, data=data, metrics=found, settings=used, began_with=began_with
+    )
     registry.prune(settings.train.keep)
     return version
 
