@@ -7,7 +7,6 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-import humanfriendly
 import msgspec
 from msgspec.inspect import Field, Metadata, StructType, Type, type_info
 from msgspec.structs import replace
@@ -111,12 +110,5 @@ def _refuse_unknown(given: dict[str, Any], known: list[str], prefix: str, origin
 
 def _with_unit(kind: type, value: object) -> object:
     text = str(value)
-    example = '"30m", "12h" or "7d"' if kind is Duration else '"512MiB"'
-    try:
-        # A bare number has no unit to go by.
-        if text == "0" or not text.replace(".", "").isdigit():
-            _ = Duration(text).us if kind is Duration else Size(text).bytes
-            return kind(text)
-    except (humanfriendly.InvalidTimespan, humanfriendly.InvalidSize):
-        pass
-    raise ValueError(f"Expected a value such as {example}, got {value!r}")
+    _ = Duration(text).us if kind is Duration else Size(text).bytes  # raises if it has no value
+    return kind(text)

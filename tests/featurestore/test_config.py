@@ -49,6 +49,31 @@ def test_mistake_is_named(tmp_path, text, message):
         load(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ('counters.half_life = "3M"', '"3m" for minutes, or "90d" for months - at `counters.half'),
+        ('retention.log = "120 M"', '"3600d"'),
+        ('counters.families.x = {fields = ["geo"], half_life = "1M"}', '"30d"'),
+        ('join.window = "30 "', "no unit"),
+        ('counters.memory = "512M"', '"512MiB" for powers of 1,024, or "512MB"'),
+        ('train.memory = "1Gi"', '"1GiB"'),
+    ],
+)
+def test_ambiguous_duration_or_size_is_refused(tmp_path, text, advice):
+    with pytest.raises(ClickloomError, match=f"ambiguous.*{re.escape(advice)}"):
+        load(tmp_path, text)
+
+
+def test_only_whole_unit_names_are_read(tmp_path):
+    text = 'join = {window = "1.5 Hours", skew = "0", memory = "2 gb"}\ntrain.window = "30D"'
+    join, train = (settings := load(tmp_path, text)).join, settings.train
+    assert (join.window.us, join.skew.us, join.memory.bytes) == (5400e6, 0, 2e9)
+    assert train.window.us == 30 * 86_400e6
+    with pytest.raises(ClickloomError, match="such as"):
+        load(tmp_path, 'join.memory = "800 megabits"')
+
+
 def test_families_can_be_added_and_removed():
     given = {"geo_ad": {"fields": ["geo", "ad_id"], "half_life": "1h"}, "url": []}
     families = make_settings({"attributes": ["plan"], "counters": {"families": given}}).families

@@ -35,6 +35,16 @@ def test_schedule_that_names_no_time_is_refused(kind, text):
         kind(text)
 
 
+@pytest.mark.parametrize(
+    "option", [("--every", "1M"), ("--every", "60"), ("--cron", "0 0 3 * * *")], ids=" ".join
+)
+def test_ambiguous_schedule_is_refused(make_project, option):
+    with pytest.raises(ClickloomError, match=f"{option[0]} is.*ambiguous"):
+        {"--every": every, "--cron": cron}[option[0]](option[1])
+    result = clickloom(make_project().folder, "train", *option, check=False)
+    assert result.returncode == 1 and "ambiguous" in result.stderr
+
+
 def test_failed_run_is_recorded_and_the_next_goes_ahead(whole, tmp_path, monkeypatch):
     project, stop, fit = copied(whole, tmp_path / "p"), Event(), job.ClickFitter
 

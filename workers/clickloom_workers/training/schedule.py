@@ -8,7 +8,6 @@ from threading import Event
 from typing import TypeVar
 
 from croniter import croniter
-from humanfriendly import InvalidTimespan
 
 from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
@@ -21,6 +20,7 @@ from clickloom_workers.training.scoring import score_live
 Schedule = Callable[[float], float]  # from a Unix time to that of the next run after it
 _Result = TypeVar("_Result")
 _NAP_S = 60.0  # the wall clock may jump, so it is read again this often
+_CRON_FIELDS = 'Give minute, hour, day, month and weekday, such as "0 3 * * *".'
 _log = logging.getLogger(__name__)
 
 
@@ -28,8 +28,8 @@ def every(interval: str) -> Schedule:
     """Counted from now."""
     try:
         seconds, origin = Duration(interval).us / 1e6, time.time()
-    except (InvalidTimespan, OverflowError):
-        seconds = 0
+    except ValueError as error:
+        raise ClickloomError(f"--every is not valid: {error}.") from error
     if seconds < 1:
         raise ClickloomError(f'--every is {interval!r}. Give a second or more, such as "1h".')
     return lambda now: now + seconds - (now - origin) % seconds
@@ -37,6 +37,11 @@ def every(interval: str) -> Schedule:
 
 def cron(expression: str) -> Schedule:
     """In UTC."""
+    if (count := len(expression.split())) > 5:
+        raise ClickloomError(
+            f"--cron is {expression!r}, which is ambiguous: schedulers disagree on what {count} "
+            f"fields mean. {_CRON_FIELDS}"
+        )
 
     def following(now: float) -> float:
         return float(croniter(expression, datetime.fromtimestamp(now, UTC)).get_next(float))
@@ -45,8 +50,7 @@ def cron(expression: str) -> Schedule:
         following(time.time())
     except ValueError as error:
         raise ClickloomError(
-            f"--cron is {expression!r}, which names no time ({error}). "
-            'Give minute, hour, day, month and weekday, such as "0 3 * * *".'
+            f"--cron is {expression!r}, which names no time ({error}). {_CRON_FIELDS}"
         ) from error
     return following
 
