@@ -78,3 +78,35 @@ def test_failure_of_the_pipeline_crashes_the_app(broker, make_project, start_app
     project = make_project()
     assert start_app(project, broker.create_topic(1)).wait(90) != 0
     assert "No broker is set" in (project.folder / "app.log").read_text()
+
+
+def mounted(project, arguments="", before="", options="", after=""):
+    """Prints where the web server would listen. Nothing is started."""
+    script = (
+        "import faust; from clickloom_workers.faust_app import mount\n"
+        f"app = faust.App('ads', broker='kafka://127.0.0.1:1', {arguments}); {before}\n"
+        f"mount(app, '.', {options}); {after}\n"
+        "app.finalize(); print(app.conf.web_bind)"
+    )
+    command = [sys.executable, "-c", script]
+    return subprocess.run(command, cwd=project.folder, capture_output=True, text=True)
+
+
+@pytest.mark.parametrize(
+    ("given", "address"),
+    [
+        ({}, "127.0.0.1"),
+        ({"before": "app.conf"}, "127.0.0.1"),
+        ({"arguments": "web_bind='0.0.0.0'"}, "0.0.0.0"),
+        ({"after": "app.config_from_object({'web_bind': '0.0.0.0'})"}, "0.0.0.0"),
+        ({"after": "app.conf.web_bind = '0.0.0.0'"}, "0.0.0.0"),  # as --web-bind
+    ],
+)
+def test_web_server_is_set_to_loopback_unless_told_otherwise(make_project, given, address):
+    result = mounted(make_project(), **given)
+    assert result.stdout.strip() == address and "AlreadyConfigured" not in result.stderr
+
+
+@pytest.mark.parametrize("options", ["every='1M'", "every=60", "cron='0 0 3 * * *'"])
+def test_ambiguous_schedule_is_refused(make_project, options):
+    assert "ambiguous" in mounted(make_project(), options=options).stderr

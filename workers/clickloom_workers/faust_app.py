@@ -5,11 +5,13 @@ Faust starts and stops them. They keep their own consumer, and their offsets sta
 
 import asyncio
 import logging
+import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from threading import Event
+from typing import Any
 
 from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
@@ -32,6 +34,15 @@ def _report(result: TrainResult) -> None:
     _log.log(level, "clickloom training: %s", result.reason)
 
 
+def _bind_to_loopback(_app: faust.App, conf: Any, **_: object) -> None:
+    """Only Faust's own default is replaced: a "0.0.0.0" that the user gave is another object."""
+    setting = type(conf).web_bind
+    # Reading `conf.web_bind` would make Faust warn when it is set, here or by --web-bind.
+    is_default = getattr(conf, setting.storage_name) is setting.default
+    if is_default and not any(name.endswith("WEB_BIND") for name in os.environ):
+        conf.web_bind = "127.0.0.1"
+
+
 def mount(
     app: faust.App,
     folder: str | Path,
@@ -42,7 +53,8 @@ def mount(
 ) -> Project:
     """Run the project's worker whenever the app runs, and retrain as `clickloom train` would.
 
-    `cron` takes the place of `every`. With neither, nothing is retrained.
+    `cron` takes the place of `every`. With neither, nothing is retrained. Faust's web server has
+    no login, so it listens on loopback unless `web_bind` is set.
     """
     project = Project.open(Path(folder))
     jobs: list[Callable[[Event], object]] = [partial(run_worker, project, format=format)]
@@ -51,6 +63,10 @@ def mount(
         jobs.append(
             partial(schedule.run_schedule, project, times, at_once=not cron, on_result=_report)
         )
+
+    app.on_configured.connect(_bind_to_loopback)
+    if app.configured:
+        _bind_to_loopback(app, app.conf)
 
     @app.service
     class Clickloom(faust.Service):
