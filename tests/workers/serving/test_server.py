@@ -6,18 +6,25 @@ import re
 import shutil
 import socket
 import subprocess
-from contextlib import closing, contextmanager
+import time
+from contextlib import ExitStack, closing, contextmanager, suppress
+from unittest.mock import ANY
 
 import pytest
 from click.testing import CliRunner
 from fastapi.openapi.models import OpenAPI
 from feast import FeatureStore
+from starlette.testclient import TestClient
 
 from clickloom_featurestore.families import AD_FIELDS, ATTRIBUTES
+from clickloom_featurestore.online import OnlineReader
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli.main import app
+from clickloom_workers.serving.app import create_app
 from clickloom_workers.serving.options import TOKEN_VARIABLE, ServeOptions
 from tests.conftest import COMMAND, clickloom, wait_until
+
+READY = {"status": "ready", "model_version": 1, "data_age_seconds": ANY}
 
 
 class Client:
@@ -129,7 +136,7 @@ def test_bids_give_the_order_and_the_second_prices(server, page):
     assert [ad["rank"] for ad in ranked] == list(range(1, len(ads) + 1))
     paid = [ad["cost_per_click"] * ad["click_probability"] for ad in ranked]
     assert paid == pytest.approx([*revenues[1:], 0])
-    assert server.score(ads=[]) == {"model_version": 1, "ads": []}
+    assert server.score(ads=[]) == {"model_version": 1, "data_age_seconds": ANY, "ads": []}
 
 
 @pytest.mark.parametrize(
@@ -152,6 +159,69 @@ def test_bids_give_the_order_and_the_second_prices(server, page):
 def test_a_bad_request_is_refused_with_its_cause(server, body, status, message):
     found, reply = server.send("/score", body)
     assert found == status and message in reply["error"]
+
+
+def test_stalled_requests_are_cut_off_and_a_busy_connection_is_not(server):
+    head = b"POST /score HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9999\r\n\r\n"
+    beginnings = {"nothing": b"", "headers": head[:30], "body": head + b"{", "trickle": head}
+    with ExitStack() as stack:
+        busy = stack.enter_context(closing(http.client.HTTPConnection("127.0.0.1", server.port)))
+        busy.connect()
+        sockets, replies = {}, {}
+        for name, beginning in beginnings.items():
+            sockets[name] = stack.enter_context(socket.create_connection((busy.host, busy.port)))
+            sockets[name].sendall(beginning)
+            sockets[name].setblocking(False)
+
+        def all_cut():
+            for name in sockets.keys() - replies.keys():
+                with suppress(BlockingIOError):
+                    replies[name] = sockets[name].recv(1000)[:12]
+            if "trickle" not in replies:
+                sockets["trickle"].send(b" ")
+            busy.request("POST", "/score", b'{"ads": []}')
+            assert json.load(busy.getresponse())["ads"] == []
+            return replies.keys() == sockets.keys()
+
+        wait_until(all_cut, seconds=30, every_s=0.3)
+        assert replies["body"] == replies["trickle"] == b"HTTP/1.1 408"
+        assert {sockets[name].recv(1) for name in ("nothing", "headers")} == {b""}
+
+
+def test_ready_and_score_give_the_age_of_the_data(server, trained, page):
+    replies = server.send("/ready")[1], server.score(**page), server.score(ads=[])
+    age_s = max(time.time() - trained.manifest().newest_us / 1e6, 0)
+    assert age_s > 0
+    assert [each["data_age_seconds"] for each in replies] == pytest.approx([age_s] * 3, abs=60)
+
+
+def test_model_with_no_counted_events_is_not_ready(trained, make_project):
+    project = make_project()
+    shutil.copytree(trained.models, project.models)
+    with serving(project.folder) as client:
+        for status, reply in (client.send("/ready"), client.send("/score", {"ads": ["a"]})):
+            assert status == 503 and "No events" in reply["error"]
+
+
+def test_lookup_that_fails_gives_503_until_the_state_is_mended(trained, monkeypatch):
+    """The damage touches one ad, and the first reader to meet it never recovers."""
+    read, is_damaged, spoiled = OnlineReader.read, True, []
+
+    def read_damaged(reader, columns, *others):
+        if reader in spoiled or (is_damaged and "bad" in columns["ad_id"]):
+            spoiled[:] = spoiled or [reader]
+            raise ClickloomError("7.sst is damaged.")
+        return read(reader, columns, *others)
+
+    monkeypatch.setattr(OnlineReader, "read", read_damaged)
+    client = TestClient(create_app(trained, ServeOptions()), "http://localhost")
+    replies = [client.post("/score", json={"ads": ["bad"]}), client.get("/ready")]
+    assert [(each.status_code, each.json()) for each in replies] == [
+        (503, {"error": "7.sst is damaged."})
+    ] * 2
+    is_damaged = False
+    wait_until(lambda: client.get("/ready").json() == READY, seconds=30)
+    assert client.post("/score", json={"ads": ["bad"]}).status_code == 200
 
 
 def test_the_openapi_document_describes_real_requests_and_replies(server, page):
@@ -185,7 +255,7 @@ def test_a_token_guards_scoring_and_readiness_follows_the_model(trained, tmp_pat
         wrong = [status(Authorization=text) for text in ("Bearer x", "sesame", "Bearer \xe9")]
         assert [status(), *wrong] == [401] * 4
         (tmp_path / "models").rename(folder / "state/models")
-        wait_until(lambda: client.send("/ready") == (200, {"status": "ready", "model_version": 1}))
+        wait_until(lambda: client.send("/ready") == (200, READY))
         wait_until(lambda: status(Authorization="bearer sesame", Host="shop.example") == 200)
 
 

@@ -40,7 +40,7 @@ def create_app(project: Project, options: ServeOptions) -> Starlette:
         return _json({"status": "running"})
 
     async def ready(_: Request) -> Response:
-        return _json({"status": "ready", "model_version": scorer.check()})
+        return _json(scorer.check())
 
     async def describe(_: Request) -> Response:
         return _json(document)

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct, defstruct
 MAX_TEXT_CHARACTERS = 4096
 Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARACTERS)]
 Id = Text | int | None
+Age = Annotated[float, Meta(description="Since the newest event that the features count")]
 
 
 class Ad(Struct, forbid_unknown_fields=True, gc=False):
@@ -63,11 +64,17 @@ class ScoredAd(Struct, omit_defaults=True):
 
 class Scores(Struct, omit_defaults=True):
     model_version: int
+    data_age_seconds: Age
     ads: Annotated[list[ScoredAd], Meta(description="In the request's order")]
     order: (
         Annotated[list[int], Meta(description="With bids: places in `ads`, the winner first")]
         | None
     ) = None
+
+
+class Ready(Struct, tag_field="status", tag="ready"):
+    model_version: int
+    data_age_seconds: Age
 
 
 class Problem(Struct):

@@ -5,18 +5,18 @@ from typing import Any
 
 import msgspec
 
-from clickloom_workers.serving.messages import Problem, Request, Scores
+from clickloom_workers.serving.messages import Problem, Ready, Request, Scores
 
 
 def openapi(request: type[Request], needs_token: bool) -> dict[str, Any]:
-    (body, scores, problem), schemas = msgspec.json.schema_components(
-        (request, Scores, Problem), ref_template="#/components/schemas/{name}"
+    (body, scores, readiness, problem), schemas = msgspec.json.schema_components(
+        (request, Scores, Ready, Problem), ref_template="#/components/schemas/{name}"
     )
 
     def holding(schema: dict[str, Any], description: str) -> dict[str, Any]:
         return {"description": description, "content": {"application/json": {"schema": schema}}}
 
-    unready = holding(problem, "There is no model, or the state cannot be read")
+    unready = holding(problem, "There is no model or no data, or the state cannot be read")
     score = {
         "operationId": "score",
         "summary": "Click probabilities for candidate ads, and with bids their auction",
@@ -27,6 +27,7 @@ def openapi(request: type[Request], needs_token: bool) -> dict[str, Any]:
             "400": holding(problem, "The request is malformed"),
             "401": holding(problem, "The token is missing or wrong"),
             "403": holding(problem, "There is no token, and the Host header is not loopback"),
+            "408": holding(problem, "The request did not arrive in time"),
             "413": holding(problem, "The body is too large, or has too many ads"),
             "503": unready,
         },
@@ -34,7 +35,7 @@ def openapi(request: type[Request], needs_token: bool) -> dict[str, Any]:
     health = {"operationId": "health", "responses": {"200": {"description": "It is running"}}}
     ready = {
         "operationId": "ready",
-        "responses": {"200": {"description": "It can score"}, "503": unready},
+        "responses": {"200": holding(readiness, "It can score"), "503": unready},
     }
     return {
         "openapi": "3.1.0",

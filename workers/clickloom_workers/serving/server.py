@@ -15,6 +15,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_workers.monitoring.logs import configure_logs
 from clickloom_workers.monitoring.requests import collecting_requests, timed
 from clickloom_workers.serving.app import create_app
+from clickloom_workers.serving.deadline import DeadlineProtocol
 from clickloom_workers.serving.options import ServeOptions
 
 _STOP_SECONDS = 5  # for requests that are under way
@@ -31,6 +32,7 @@ def serve(
     config = uvicorn.Config(
         partial(_app, project, options, metrics is not None),
         factory=True,
+        http=DeadlineProtocol,
         workers=options.workers,
         log_config=None,
         log_level="warning",
