@@ -44,6 +44,10 @@ spec:
             - {name: settings, mountPath: /project/clickloom.toml, subPath: clickloom.toml}
             - {name: tables, mountPath: /dev/shm}
           ports: [{name: worker-metrics, containerPort: 9464}]
+          # Feast's /health answers while the state is empty or restoring, so the pod waits for this too.
+          readinessProbe:
+            exec: {command: [clickloom, status, --ready]}
+            timeoutSeconds: 10
           resources: {requests: {cpu: "2", memory: 3Gi}}
         - name: trainer
           image: clickloom:0.2.0

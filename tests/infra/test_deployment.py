@@ -13,6 +13,7 @@ import yaml
 from clickloom_featurestore.config import make_settings
 from clickloom_models.units import Size
 from clickloom_workers.cli.main import app
+from tests.conftest import clickloom
 
 INFRA = Path(__file__).parents[2] / "infra"
 COMPOSE = yaml.safe_load((INFRA / "compose.yaml").read_text())
@@ -24,10 +25,16 @@ OBJECTS = {
 PODS = [OBJECTS[kind]["spec"]["template"]["spec"] for kind in ("StatefulSet", "Deployment")]
 
 
+def probes():
+    found = (box.get("readinessProbe", {}) for box in PODS[0]["containers"])
+    return [probe["exec"]["command"] for probe in found if "exec" in probe]
+
+
 def command_lines():
     dockerfile = (INFRA / "Dockerfile").read_text()
     boxes = [box for pod in PODS for box in pod["containers"] + pod.get("initContainers", [])]
     lines = [each.get("command", [""]) for each in (*COMPOSE["services"].values(), *boxes)]
+    lines += probes()
     lines.append(json.loads(re.search("^CMD (.*)", dockerfile, re.MULTILINE)[1]))
     lines.append(shlex.split(re.search(r"clickloom demo[^\\]*", dockerfile)[0]))
     return [line[1:] for line in lines if line[0] == "clickloom"]
@@ -42,6 +49,12 @@ def test_command_line_parses(line):
 @pytest.mark.parametrize("kind", OBJECTS)
 def test_manifest_fits_the_kubernetes_schema(kind):
     assert kubernetes_validate.validate(OBJECTS[kind], "1.32", strict=True)
+
+
+def test_readiness_probe_refuses_an_empty_replica(make_project):
+    (probe,) = probes()
+    result = clickloom(make_project().folder, *probe[1:], check=False)
+    assert result.returncode == 1 and result.stdout.startswith("Not ready")
 
 
 def test_shared_memory_holds_the_tables():

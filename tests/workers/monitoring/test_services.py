@@ -5,6 +5,7 @@ import logging
 import socket
 import subprocess
 import sys
+import time
 from threading import Event
 from urllib.error import HTTPError
 
@@ -60,6 +61,31 @@ def test_replica_that_no_joiner_feeds_reports_the_lag_of_the_input(broker, make_
     replica.event("stopped")
 
 
+def test_replica_is_ready_only_once_it_has_caught_up(broker, make_project):
+    def probe():
+        result = clickloom(project.folder, "status", "--ready", check=False)
+        assert result.returncode == result.stdout.startswith("Not ready"), result.stderr
+        return result.stdout
+
+    topic = broker.create_topic(1)
+    settings = kafka_settings(broker, topic, topic) | {"cluster.name": topic}
+    project, lag = make_project(settings), f'clickloom_lag_messages{{topic="{topic}"}}'
+    assert "No worker" in probe()
+    with running(project, "worker", "--cluster", "--role", "store") as replica:
+        replica.event("started")
+        assert "No impressions" in probe()
+        produce_lines(broker, impressions(topic, range(5)))
+        with running(make_project(settings), "worker", "--cluster", "--role", "join"):
+            wait_until(lambda: probe() == "Ready.\n", every_s=1)
+        produce_lines(broker, impressions(topic, range(5, 12)))
+        replica.await_metric(lag, lambda messages: messages == 7)
+        assert probe() == "Ready.\n"  # or a slow join would take every replica out of service
+    assert "stopped" in probe()
+    with running(project, "worker", "--cluster", "--role", "store") as replica:
+        replica.await_metric(lag, lambda messages: messages == 7)
+        assert "not caught up" in probe()
+
+
 def test_trainer_logs_and_exports_a_refusal(cut, tmp_path):
     with running(copied(cut, tmp_path / "copy"), "train", "--every", "1h") as trainer:
         refusal, found = trainer.event("unfit"), trainer.scrape()
@@ -70,7 +96,7 @@ def test_trainer_logs_and_exports_a_refusal(cut, tmp_path):
 
 
 @pytest.mark.parametrize("processes", ["1", "2"])
-def test_server_counts_requests_by_status(healthy, tmp_path, processes):
+def test_server_exports_the_datas_age_and_its_requests_by_status(healthy, tmp_path, processes):
     project = copied(healthy, tmp_path / "copy")
     with running(project, "serve", "--port", "0", "--workers", processes) as server:
         url = server.event("started")["url"]
@@ -80,6 +106,8 @@ def test_server_counts_requests_by_status(healthy, tmp_path, processes):
         with pytest.raises(HTTPError):
             fetch(f"{url}/score", b"{")
         found = server.scrape()
+    age_s = time.time() - project.manifest().newest_us / 1e6
+    assert found["clickloom_data_age_seconds"] == pytest.approx(age_s, abs=60)
     name = "clickloom_score_request_seconds_count"
     assert [found[f'{name}{{status="{code}"}}'] for code in (200, 400, 503)] == [12, 1, 0]
     assert {entry["level"] for entry in server.entries} == {"info"}

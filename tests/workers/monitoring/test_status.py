@@ -1,5 +1,6 @@
 import json
 import subprocess
+import time
 from datetime import UTC, datetime
 
 import polars as pl
@@ -7,10 +8,11 @@ import pytest
 from msgspec.structs import replace
 
 from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.locks import exclusive
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_workers.jobs.status import status
 from clickloom_workers.monitoring.checks import run_checks
-from clickloom_workers.monitoring.heartbeat import Heartbeat
+from clickloom_workers.monitoring.heartbeat import LOCK, Heartbeat, write_heartbeat
 from clickloom_workers.monitoring.vitals import read_vitals
 from clickloom_workers.training.health import Run, record
 from tests.conftest import COMMAND, clickloom
@@ -31,6 +33,23 @@ def test_cut_click_stream_is_the_headline(cut):
     printed = clickloom(cut.folder, "status").stdout
     assert printed.startswith("Needs attention: clicks\n") and "died or collapsed" in printed
     assert f"{cut.manifest().tallies.impressions:,}" in printed
+
+
+def test_check_exits_1_on_a_problem_and_0_on_a_warning(healthy, cut, tmp_path):
+    warned = copied(healthy, tmp_path / "copy")
+    write_heartbeat(warned, Heartbeat(time_s=0, state="stopped"))
+    results = [clickloom(each.folder, "status", "--check", check=False) for each in (warned, cut)]
+    assert [each.returncode for each in results] == [0, 1]
+    assert [each.stdout.split(":")[0] for each in results] == ["Worth a look", "Needs attention"]
+
+
+def test_dead_click_stream_leaves_a_replica_ready(cut, tmp_path):
+    project = copied(cut, tmp_path / "copy")
+    write_heartbeat(project, Heartbeat(time_s=time.time(), state="running", has_caught_up=True))
+    with exclusive(project.state / LOCK):
+        assert clickloom(project.folder, "status", "--ready").stdout == "Ready.\n"
+    died = clickloom(project.folder, "status", "--ready", "--json", check=False)
+    assert (died.returncode, json.loads(died.stdout)["ready"]) == (1, False)
 
 
 def test_busy_log_that_ends_before_its_last_clicks_is_no_outage(make_project):

@@ -3,13 +3,13 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import click
 
 from clickloom_workers.cli.context import open_project, stop_on_signals
 from clickloom_workers.cli.options import JSON, flag
-from clickloom_workers.cli.output import make_console, make_table, print_json, printable
+from clickloom_workers.cli.output import make_console, make_table, print_json, printable, say
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -29,18 +29,38 @@ _COUNTS = (
 
 @click.command()
 @flag("--watch", help="Refresh until Ctrl-C.")
+@flag("--check", help="Exit 1 if there is a problem.")
+@flag("--ready", help="Say only whether the worker has caught up and can be read; exit 1 if not.")
 @JSON
-def status(watch: bool, as_json: bool) -> None:
+def status(watch: bool, check: bool, ready: bool, as_json: bool) -> None:
     """Show whether all is well, what has been counted, and which model is live."""
     from clickloom_workers.jobs.status import status
 
+    if watch + check + ready > 1:
+        raise click.UsageError("give one of --watch, --check and --ready")
+    if ready:
+        _probe(as_json)
     project, stop = open_project(), stop_on_signals() if watch else None
     with _printer(as_json, in_place=watch and sys.stdout.isatty()) as show:
         while True:
-            show(status(project))
+            show(found := status(project))
             sys.stdout.flush()
             if stop is None or stop.wait(_WATCH_S):
-                return
+                break
+    if check and found["health"] == "problem":
+        sys.exit(1)
+
+
+def _probe(as_json: bool) -> NoReturn:
+    from clickloom_workers.monitoring.readiness import why_unready
+    from clickloom_workers.monitoring.vitals import read_vitals
+
+    reason = why_unready(read_vitals(open_project()))
+    if as_json:
+        print_json({"ready": reason is None, "reason": reason})
+    else:
+        say(f"Not ready. {reason}" if reason else "Ready.")
+    sys.exit(1 if reason else 0)
 
 
 @contextmanager

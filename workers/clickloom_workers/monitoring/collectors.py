@@ -32,6 +32,11 @@ class StateCollector(Collector):
                 yield from source(vitals)
 
 
+def age_metrics(vitals: Vitals) -> Iterator[Metric]:
+    age_s = max(vitals.now_s - vitals.newest_us / 1e6, 0) if vitals.newest_us else None
+    yield _gauge("data_age_seconds", "Since the newest event counted", age_s)
+
+
 def stream_metrics(vitals: Vitals) -> Iterator[Metric]:
     tallies, labels = asdict(vitals.tallies), vitals.labels
     orphans = tallies.pop("orphan_clicks")  # it falls when their impressions come

@@ -11,6 +11,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_workers.monitoring.collectors import (
     Source,
     StateCollector,
+    age_metrics,
     model_metrics,
     stream_metrics,
 )
@@ -19,10 +20,10 @@ from clickloom_workers.monitoring.logs import log_event
 Exporter = Literal["worker", "relay", "trainer", "server"]
 # A worker reports the model too, for training that runs as a job and cannot be scraped.
 _SOURCES: dict[Exporter, tuple[Source, ...]] = {
-    "worker": (stream_metrics, model_metrics),
+    "worker": (age_metrics, stream_metrics, model_metrics),
     "relay": (),  # a host that only joins keeps no state
     "trainer": (model_metrics,),
-    "server": (model_metrics,),
+    "server": (age_metrics, model_metrics),
 }
 
 

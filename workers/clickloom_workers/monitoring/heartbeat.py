@@ -30,6 +30,7 @@ class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
     time_s: float
     state: WorkerState
     lag: dict[str, int] = {}  # messages not yet committed, by input topic
+    has_caught_up: bool = False  # with its input, at some time since it started
     brokers_answer: bool = True
     transactions_s: dict[str, float] = {}  # how long the oldest has been seen open, by topic
     lost: int = 0  # input messages that a cluster's join workers passed on, and that never came

@@ -12,6 +12,7 @@ from clickloom_featurestore.labels import click_outage, read_labels
 from clickloom_featurestore.locks import exclusive
 from clickloom_featurestore.log.manifest import Manifest, Tallies
 from clickloom_featurestore.project import Project
+from clickloom_workers.kafka.marks import Partition
 from clickloom_workers.kafka.source import SOURCE, Position
 from clickloom_workers.monitoring.checks import kafka_fault
 from clickloom_workers.monitoring.heartbeat import (
@@ -35,6 +36,8 @@ class Pulse:
         self._kafka_fault: str | None = None
         self._earlier = deque[tuple[float, Tallies]](maxlen=_RECENT_BEATS)
         self._began_s, self._in_outage = time.monotonic(), False
+        self._offsets: dict[Partition, int] = {}
+        self._has_caught_up = False
         last = last_heartbeat(project)
         self._recovering = last is not None and last.state != "stopped"
 
@@ -47,12 +50,13 @@ class Pulse:
         if not self._earlier:
             self._log_start(manifest.tallies, now_s - self._began_s)
         self._earlier.append((now_s, manifest.tallies))
-        self._ends.update(Position.of(manifest.sources.get(SOURCE, {})).offsets, now_s)
+        self._measure_lag(Position.of(manifest.sources.get(SOURCE, {})).offsets, now_s)
         then_s, then = self._earlier[0]
         beat = Heartbeat(
             time_s=time.time(),
             state="running",
             lag=self._ends.lag,
+            has_caught_up=self._has_caught_up,
             brokers_answer=self._ends.brokers_answer,
             transactions_s=self._ends.transactions_s,
             lost=sum((manifest.sources.get(MEMBERSHIP) or {}).get("lost", {}).values()),
@@ -68,6 +72,14 @@ class Pulse:
         if (fault := kafka_fault(beat)) and fault != self._kafka_fault:
             log_event("kafka_fault", fault, logging.ERROR)
         self._kafka_fault = fault
+
+    def _measure_lag(self, offsets: dict[Partition, int], now_s: float) -> None:
+        """On a busy stream the lag is never 0. Caught up is having read the last beat's lag."""
+        self._ends.update(offsets, now_s)
+        read = sum(offsets.get(at, then) - then for at, then in self._offsets.items())
+        if self._ends.lag and sum(self._ends.lag.values()) <= read:
+            self._has_caught_up = True
+        self._offsets = offsets
 
     def _log_start(self, tallies: Tallies, seconds: float) -> None:
         counted = f"with {tallies.impressions:,} impressions counted"
