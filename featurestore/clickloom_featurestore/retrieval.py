@@ -238,11 +238,14 @@ def _logged_similarities(span: Span, times_us: Array, hashes: Array) -> tuple[Ar
     return both["index"].to_numpy().astype(np.intp), both[list(SIMILARITY_FEATURES)].to_numpy().T
 
 
-def _first_usable_row(history: History, trained_until_us: int, times_us: Array) -> int:
+def learned_until_us(history: History, trained_until_us: int) -> int:
     """What has learned from an impression has seen its clicks, which may come a window later."""
     window_us, newest_us = history.project.settings.join.window.us, history.log.manifest.newest_us
-    known_us = max(trained_until_us, min(trained_until_us + window_us, newest_us))
-    return int(np.searchsorted(times_us, known_us, side="right"))
+    return max(trained_until_us, min(trained_until_us + window_us, newest_us))
+
+
+def _first_usable_row(history: History, trained_until_us: int, times_us: Array) -> int:
+    return int(np.searchsorted(times_us, learned_until_us(history, trained_until_us), side="right"))
 
 
 def _score_unlogged(

@@ -10,8 +10,10 @@ from clickloom_workers.cli.output import print_json, print_table, progress, say,
 
 
 @click.command()
-@click.option("--output", "-o", type=PATH, required=True, help="The Parquet file to write.")
-@flag("--predict", help="Add click_probability from the current model.")
+@click.option(
+    "--output", "-o", type=PATH, required=True, help="A .parquet, .csv, .tsv or .jsonl file."
+)
+@flag("--predict", help="Add the live model's click_probability, and in_sample.")
 @JSON
 def export(output: Path, predict: bool, as_json: bool) -> None:
     """Write one row an impression, with its label and every feature as of then."""
@@ -24,6 +26,8 @@ def export(output: Path, predict: bool, as_json: bool) -> None:
         print_json({"rows": rows, "path": str(output)})
     else:
         say(f"Wrote {rows:,} rows to {output}.")
+        if predict:
+            say("Judge the model only on rows where in_sample is false: it has seen the others.")
 
 
 @click.command()
