@@ -1,16 +1,18 @@
 """The embeddings alone, for a notebook or a scikit-learn pipeline."""
 
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import msgspec
 import numpy as np
-import polars as pl
 from sklearn.base import BaseEstimator, TransformerMixin
 from sklearn.metrics import roc_auc_score
 from sklearn.utils.validation import check_is_fitted
 
+from clickloom_models.embedding.fitted_rows import FittedRows, RowIds
+from clickloom_models.embedding.frames import read_positions, read_texts, read_times_us
 from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.options import EmbeddingOptions
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
@@ -19,20 +21,24 @@ from clickloom_models.jit import Array
 from clickloom_models.text.tokens import AdTexts
 
 _DEFAULTS = EmbeddingOptions()
-_COLUMNS = ("query", "title", "description", "position")
 _BATCH_ROWS = 8192
 _FIRST_BATCH_ROWS = 64  # batches grow, so that a small table is not all scored untrained
+
+
+class InSampleWarning(UserWarning):
+    """Features were asked for rows whose labels they have learned from."""
 
 
 class EmbeddingTransformer(TransformerMixin, BaseEstimator):
     """Turns `query`, `title` and `description` into the six similarities; NaN is missing.
 
-    `X` is a pandas or Polars frame in time order, and may have a `position` column. `y` is whether
-    each row was clicked. The parameters are those of `EmbeddingOptions`.
+    `X` is a pandas or Polars frame in time order, and may have the columns `position` and
+    `timestamp`. `y` is whether each row was clicked. The parameters are `EmbeddingOptions`.
 
+    >>> import polars as pl
     >>> ads = pl.DataFrame({"query": "watch", "title": ["clock", "sock"] * 50})
-    >>> fitted = EmbeddingTransformer().fit(ads, [1, 0] * 50)
-    >>> clock, sock = fitted.transform(ads[:2])[:, 0]
+    >>> features = EmbeddingTransformer().fit_transform(ads, [1, 0] * 50)
+    >>> clock, sock = features[-2:, 0]
     >>> bool(clock > sock)
     True
     """
@@ -66,7 +72,7 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any) -> Self:
         if not hasattr(self, "embedding_"):
             self._start()
-        for batch in _Rows.of(X, y).batches():
+        for batch in self._remembered(X, y).batches():
             self.embedding_.train(*batch)
         return self
 
@@ -77,14 +83,29 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
         """
         self._start()
         scores = []
-        for batch in _Rows.of(X, y).batches():
+        for batch in self._remembered(X, y).batches():
             scores.append(self.embedding_.similarities(batch.texts))
             self.embedding_.train(*batch)
         return np.hstack(scores).T
 
     def transform(self, X: Any) -> Array:
+        """For later rows. It warns when it is given the fitted ones."""
         check_is_fitted(self)
-        return self.embedding_.similarities(AdTexts.of_frame(_frame(X))).T
+        texts, ids = _read(X)
+        if count := self.fitted_rows_.count_reused(ids):
+            warnings.warn(
+                f"{count:,} rows of X are in-sample: their similarities have learned from their "
+                "labels. Use fit_transform for the rows that a model is fitted to; "
+                "in_sample(X) marks them.",
+                InSampleWarning,
+                stacklevel=3,  # scikit-learn wraps this method
+            )
+        return self.embedding_.similarities(texts).T
+
+    def in_sample(self, X: Any) -> Array:
+        """bool [row]: whether it has the texts of a fitted row, and no later `timestamp`."""
+        check_is_fitted(self)
+        return self.fitted_rows_.holds(_read(X)[1])
 
     def get_feature_names_out(self, input_features: Any = None) -> Array:
         return np.array(SIMILARITY_FEATURES, object)
@@ -98,6 +119,12 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         self.embedding_.export(path)
 
+    def _remembered(self, X: Any, y: Any) -> "_Rows":
+        texts, ids = _read(X)
+        rows = _Rows.of(texts, read_positions(X), y)
+        self.fitted_rows_.add(ids)
+        return rows
+
     def _start(self) -> None:
         given = self.get_params().items()  # a grid search passes NumPy's numbers
         plain = {name: each.item() if hasattr(each, "item") else each for name, each in given}
@@ -105,17 +132,12 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
             options = msgspec.convert(plain | {"vectors": str(self.vectors)}, EmbeddingOptions)
         except msgspec.ValidationError as error:
             raise ClickloomError(f"EmbeddingTransformer: {error}. Correct it.") from error
-        self.embedding_ = Embedding(options)
+        self.embedding_, self.fitted_rows_ = Embedding(options), FittedRows()
 
 
-def _frame(table: Any) -> pl.DataFrame:
-    names = [name for name in _COLUMNS if name in getattr(table, "columns", ())]
-    if "query" not in names or not {"title", "description"} & set(names):
-        raise ClickloomError(
-            "X lacks the texts. Give a pandas or Polars frame with the column query, and title or "
-            "description."
-        )
-    return table[names] if isinstance(table, pl.DataFrame) else pl.from_pandas(table[names])
+def _read(frame: Any) -> tuple[AdTexts, RowIds]:
+    texts, hashes = read_texts(frame)
+    return texts, RowIds(hashes, read_times_us(frame))
 
 
 class _Rows(NamedTuple):
@@ -124,16 +146,11 @@ class _Rows(NamedTuple):
     positions: Array
 
     @classmethod
-    def of(cls, table: Any, labels: Any) -> Self:
-        frame, clicked = _frame(table), np.asarray(labels)
-        if not len(frame) or clicked.shape != (len(frame),) or not np.isin(clicked, (0, 1)).all():
-            raise ClickloomError(f"X has {len(frame)} rows. Give rows, and a y of 0 or 1 for each.")
-        given = frame.get_column("position", default=pl.ones(len(frame), eager=True))
-        positions = given.cast(pl.Int32, strict=False).fill_null(0).to_numpy()
-        if positions.min() < 1:
-            row = positions.argmin()
-            raise ClickloomError(f"X row {row} has no valid position. Count positions from 1.")
-        return cls(AdTexts.of_frame(frame), clicked.astype(bool), positions)
+    def of(cls, texts: AdTexts, positions: Array, labels: Any) -> Self:
+        clicked = np.asarray(labels)
+        if not len(texts) or clicked.shape != (len(texts),) or not np.isin(clicked, (0, 1)).all():
+            raise ClickloomError(f"X has {len(texts)} rows. Give rows, and a y of 0 or 1 for each.")
+        return cls(texts, clicked.astype(bool), positions)
 
     def take(self, rows: slice) -> "_Rows":
         return _Rows(self.texts.take(rows), self.clicked[rows], self.positions[rows])
@@ -159,7 +176,7 @@ def search_negative_weight(
     weights: Sequence[float] = (0.05, 0.1, 0.2, 0.5, 1.0),
 ) -> WeightSearch:
     """The paper's grid search by two-fold cross-validation. The folds are the table's halves."""
-    rows = _Rows.of(table, clicked)
+    rows = _Rows.of(read_texts(table)[0], read_positions(table), clicked)
     middle = len(rows.clicked) // 2
     halves = rows.take(slice(middle)), rows.take(slice(middle, None))
     if any(len(np.unique(half.clicked)) < 2 for half in halves):

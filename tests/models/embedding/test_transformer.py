@@ -29,6 +29,7 @@ def test_it_works_in_a_grid_search_on_pandas():
     assert search.best_score_ > 0.85
 
 
+@pytest.mark.filterwarnings("ignore:.*in-sample")
 def test_partial_fit_continues_and_fit_starts_again():
     transformer = EmbeddingTransformer().partial_fit(LOG[:200], CLICKED[:200])
     early = transformer.transform(LOG)
@@ -72,3 +73,32 @@ def test_transform_before_fit_is_refused():
 def test_the_search_rejects_a_weight_that_ignores_unclicked_rows():
     search = search_negative_weight(LOG, CLICKED, weights=(1e-6, 0.5))
     assert search.best == 0.5 and search.aucs[0.5] > max(search.aucs[1e-6], 0.85)
+
+
+@pytest.mark.parametrize("convert", [pl.DataFrame, pl.DataFrame.to_pandas])
+def test_fitted_rows_are_marked_and_later_ones_with_the_same_texts_are_not(convert, recwarn):
+    log = pl.concat([LOG, LOG]).with_columns(timestamp=pl.int_range(6000).cast(pl.Datetime("ms")))
+    transformer = EmbeddingTransformer()
+    transformer.fit_transform(convert(log[:1000]), CLICKED[:1000])
+    for start in range(1000, 3000, 400):
+        transformer.partial_fit(convert(log[start : start + 400]), CLICKED[start : start + 400])
+    with pytest.warns(UserWarning, match="500 rows of X are in-sample") as caught:
+        transformer.transform(convert(log[2500:]))
+    assert caught[0].filename == __file__
+    assert transformer.in_sample(convert(log)).tolist() == [True] * 3000 + [False] * 3000
+    transformer.transform(convert(log[3000:]))
+    assert not recwarn
+
+
+def test_with_no_times_fitted_rows_are_known_by_their_texts(recwarn):
+    transformer = EmbeddingTransformer().fit(LOG[:2000], CLICKED[:2000])
+    for rows in (LOG[:2000], LOG[:2000].sample(50, seed=0), LOG):
+        with pytest.warns(UserWarning, match="in-sample"):
+            transformer.transform(rows)
+    texts = LOG.select("query", "title", "description").rows()
+    fitted = set(texts[:2000])
+    assert transformer.in_sample(LOG).tolist() == [row in fitted for row in texts]
+    assert transformer.in_sample(LOG[2000:]).any()
+    transformer.transform(LOG[2000:])  # a few repeats are what later traffic has
+    assert not recwarn
+    assert not transformer.fit(LOG[2000:2010], CLICKED[2000:2010]).in_sample(LOG[:10]).any()
