@@ -1,6 +1,8 @@
 """Feast's offline store: clickloom's views by replaying the log, all others from an inner store."""
 
 import inspect
+import os
+import sys
 from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any
@@ -9,28 +11,46 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
-from feast import FeatureView, OnDemandFeatureView, RepoConfig
+from feast import FeatureView, OnDemandFeatureView, RepoConfig, utils
 from feast.data_source import DataSource
 from feast.infra.offline_stores import offline_utils
 from feast.infra.offline_stores.offline_store import OfflineStore, RetrievalJob, RetrievalMetadata
 from feast.infra.registry.base_registry import BaseRegistry
 
+from clickloom_featurestore.feast_plugin.entity_times import (
+    as_given,
+    is_naive,
+    to_microseconds,
+    to_utc,
+)
 from clickloom_featurestore.feast_plugin.historical import (
     logged_impressions,
     logged_keys,
-    own_columns,
-    to_microseconds,
+    past_values,
 )
 from clickloom_featurestore.feast_plugin.passes import Passes, Requested
-from clickloom_featurestore.feast_plugin.retrieval_job import TableJob
+from clickloom_featurestore.feast_plugin.redis_timestamps import write_time_us
+from clickloom_featurestore.feast_plugin.request import to_texts
+from clickloom_featurestore.feast_plugin.retrieval_job import TableJob, joined
 from clickloom_featurestore.feast_plugin.source import TIMESTAMP, LogSource, is_ours
 from clickloom_featurestore.feast_plugin.store_config import StoreConfig, with_inner
 from clickloom_featurestore.feast_plugin.views import TEXT_VIEW, feast_objects, project_views
-from clickloom_featurestore.history import open_history
 from clickloom_featurestore.log.reader import END_OF_TIME_US
+from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import Array
 
 _ROW = "clickloom_row"
+
+
+def _drop_dask_pools() -> None:
+    """Feast's file store runs on Dask, which would wait for threads that a fork does not copy."""
+    if threaded := sys.modules.get("dask.threaded"):
+        vars(threaded)["default_pool"] = None
+        threaded.pools.clear()
+
+
+os.register_at_fork(after_in_child=_drop_dask_pools)
 
 
 class ClickloomOfflineStoreConfig(StoreConfig):
@@ -90,25 +110,23 @@ class ClickloomOfflineStore(OfflineStore):
         if not any(map(is_ours, feature_views)):
             return ask_inner(feature_views, feature_refs, entity_df)
         source = config.offline_store.open_project(config)
+        zone = source.settings.input.time_zone
         if entity_df is None:
-            start_us = _to_us(options.pop("start_date", None), -END_OF_TIME_US)
-            stop_us = _to_us(options.pop("end_date", None), END_OF_TIME_US) + 1
-            with open_history(source) as history:
-                entity_df = logged_impressions(history, start_us, stop_us)
-        entities, time_column = _with_utc_times(entity_df)
+            start_us = _to_us(options.pop("start_date", None), zone, -END_OF_TIME_US)
+            stop_us = _to_us(options.pop("end_date", None), zone, END_OF_TIME_US) + 1
+            entity_df = logged_impressions(source, start_us, stop_us, TIMESTAMP)
+        entities, time_column = _with_utc_times(entity_df, zone, feature_views)
         times_us = to_microseconds(entities[time_column])
+        keyed = _with_join_keys(entities, registry, project, feature_views)
         requested = [(view, _wanted(view, feature_refs)) for view in feature_views]
         own = [each for each in requested if is_ours(each[0])]
         passes = Passes.of(source.settings, own, full_feature_names)
-        passes.require_keys(list(entities.columns))
+        passes.require_keys(list(keyed.columns))
 
         def compute() -> pa.Table:
-            with open_history(source) as history:
-                columns = own_columns(history, passes, entities, times_us)
-            columns |= _other_columns(requested, entities, time_column, ask_inner)
-            table = pa.Table.from_pandas(entities, preserve_index=False)
-            given = dict(zip(table.column_names, table.columns, strict=True))
-            return pa.table(given | columns)
+            columns = _own_columns(source, passes, keyed, times_us)
+            columns |= _other_columns(requested, keyed, time_column, ask_inner)
+            return joined(entities, columns)
 
         times = entities[time_column]
         keys = [name for name in entities.columns if name != time_column]
@@ -136,25 +154,64 @@ class ClickloomOfflineStore(OfflineStore):
             store.validate_data_source(config, data_source)
 
 
-def _to_us(moment: datetime | None, default: int) -> int:
+def _to_us(moment: datetime | None, time_zone: str, default: int) -> int:
     if moment is None:
         return default
-    return int(to_microseconds(pd.Series(pd.to_datetime([moment], utc=True)))[0])
+    return int(to_microseconds(to_utc(pd.Series([moment]), time_zone))[0])
 
 
-def _with_utc_times(entity_df: object) -> tuple[pd.DataFrame, str]:
+def _with_utc_times(
+    entity_df: object, time_zone: str, views: list[FeatureView]
+) -> tuple[pd.DataFrame, str]:
     if not isinstance(entity_df, pd.DataFrame):
         raise ClickloomError(
             "clickloom's views need entity_df as a pandas DataFrame. Run the query first."
         )
     name = offline_utils.infer_event_timestamp_from_entity_df(dict(entity_df.dtypes))
-    if len(entity_df) and pd.api.types.is_numeric_dtype(entity_df[name]):
+    entities, given = entity_df.reset_index(drop=True), as_given(entity_df, name)
+    entities[name] = to_utc(given, time_zone)
+    other = next((view.name for view in views if not is_ours(view)), None)
+    if other and time_zone != "UTC" and is_naive(given).any():
         raise ClickloomError(
-            f"{name} holds numbers, which have no unit. Convert it with pandas.to_datetime."
+            f"{name} has times with no zone. clickloom's views would read them as {time_zone} "
+            f"(input.time_zone), and the view {other} as UTC. Give them a zone with tz_localize."
         )
-    entities = entity_df.reset_index(drop=True)
-    entities[name] = pd.to_datetime(entities[name], utc=True, format="ISO8601", cache=False)
     return entities, name
+
+
+def _with_join_keys(
+    entities: pd.DataFrame, registry: BaseRegistry, project: str, views: list[FeatureView]
+) -> pd.DataFrame:
+    """As online, an entity's name may stand for its join key."""
+    key_of_entity, _, join_keys = utils._get_entity_maps(registry, project, views)
+    named = {
+        key: entities[name]
+        for name, key in key_of_entity.items()
+        if name in entities and name not in join_keys and key not in entities
+    }
+    return entities.assign(**named) if named else entities
+
+
+def _own_columns(
+    project: Project, passes: Passes, entities: pd.DataFrame, times_us: Array
+) -> dict[str, pa.Array]:
+    requests = [
+        (selection, {field: _texts(entities[n]) for field, n in names.items() if n in entities})
+        for names, selection in passes.passes
+    ]
+    computed = past_values(project, requests, times_us)
+    columns = [pa.array(computed[row], from_pandas=True) for row in passes.rows]
+    for at in passes.whole_numbers:
+        columns[at] = columns[at].cast(pa.int64())
+    return dict(zip(passes.outputs, columns, strict=True))
+
+
+def _texts(column: pd.Series) -> list[str]:
+    if pd.api.types.is_float_dtype(column):  # NumPy's own floats, which know their precision
+        values = list(column.to_numpy(na_value=np.nan))
+    else:
+        values = column.astype(object).where(column.notna(), "").tolist()
+    return to_texts(str(column.name), values, optional=True)
 
 
 def _wanted(view: FeatureView, refs: list[str]) -> list[str]:
@@ -201,13 +258,14 @@ def _latest(config: RepoConfig, features: list[str], end: datetime | None) -> pa
     if name == TEXT_VIEW or isinstance(config.online_store, StoreConfig):
         columns = [*views[name].keys, TIMESTAMP, *features]  # no keys to list, or live already
         return pa.table({column: pa.nulls(0) for column in columns})
-    passes = Passes.of(project.settings, [(feast_objects(project.settings)[name], features)], False)
-    with open_history(project) as history:
-        now_us = history.log.manifest.newest_us + 1
-        end_us = _to_us(end, now_us)
-        keys = logged_keys(history, list(views[name].keys), end_us)
-        values = own_columns(history, passes, keys, np.full(len(keys), min(end_us, now_us)))
-    times = pa.array(np.full(len(keys), end_us), pa.timestamp("us", "UTC"))
+    view = feast_objects(project.settings)[name]
+    now_us = project.manifest().newest_us + 1
+    end_us = _to_us(end, "UTC", END_OF_TIME_US)
+    keys, as_of_us = logged_keys(project, list(views[name].keys), end_us), min(end_us, now_us)
+    passes = Passes.of(project.settings, [(view, features)], False)
+    values = _own_columns(project, passes, keys, np.full(len(keys), as_of_us))
+    time_us = write_time_us(config, view, keys, as_of_us, now_us)
+    times = pa.array(np.full(len(keys), time_us), pa.timestamp("us", "UTC"))
     return pa.table(
         {key: pa.array(keys[key], pa.string()) for key in keys} | {TIMESTAMP: times} | values
     )

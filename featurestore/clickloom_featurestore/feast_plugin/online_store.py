@@ -7,6 +7,7 @@ the path through `online_read`.
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ from feast.infra.supported_async_methods import SupportedAsyncMethods
 from feast.online_response import OnlineResponse
 from feast.protos.feast.types.EntityKey_pb2 import EntityKey
 from feast.protos.feast.types.Value_pb2 import Value
+from feast.repo_config import get_online_config_from_type
 
 from clickloom_featurestore.feast_plugin.passes import Passes
 from clickloom_featurestore.feast_plugin.plan import FeatureRefs, Plan, compute
+from clickloom_featurestore.feast_plugin.remote_registry import CachedRemoteRegistry
 from clickloom_featurestore.feast_plugin.request import EntityRows, to_columns
 from clickloom_featurestore.feast_plugin.response import Computed, Vector
 from clickloom_featurestore.feast_plugin.source import is_ours
@@ -36,6 +39,14 @@ _Rows = list[tuple[datetime | None, dict[str, Value] | None]]
 
 class ClickloomOnlineStoreConfig(StoreConfig):
     inner: dict[str, Any] = {"type": "sqlite", "path": "data/online.db"}  # noqa: RUF012 (copied)
+
+    def model_post_init(self, context: Any) -> None:
+        """Feast precomputes a service's vectors only in an instance of its Redis store."""
+        if str(self.inner.get("type")).endswith(("redis", "RedisOnlineStore")):
+            with suppress(ImportError):  # Feast says what to install once the store is used
+                from feast.infra.online_stores.redis import RedisOnlineStore
+
+                RedisOnlineStore.register(ClickloomOnlineStore)
 
 
 class _Inner(NamedTuple):
@@ -63,6 +74,7 @@ class ClickloomOnlineStore(OnlineStore):
         self._opened_inner: _Inner | None = None
         self._opened_own: _Own | None = None
         self._plans: dict[object, tuple[datetime, Plan]] = {}
+        self._remote: CachedRemoteRegistry | None = None
 
     @property
     def async_supported(self) -> SupportedAsyncMethods:
@@ -85,7 +97,7 @@ class ClickloomOnlineStore(OnlineStore):
             return store.get_online_features(
                 config, features, entity_rows, registry, project, *options
             )
-        columns = to_columns(entity_rows)
+        columns = plan.columns(entity_rows)
         computed = self._compute(config, plan, columns)
         if not options[1] and (response := plan.own_response(columns, computed)):
             return response
@@ -116,7 +128,7 @@ class ClickloomOnlineStore(OnlineStore):
             return await asyncio.to_thread(self.get_online_features, config, *request)
         if not plan.own:
             return await store.get_online_features_async(inner_config, *request)
-        columns = to_columns(entity_rows)
+        columns = plan.columns(entity_rows)
         computed, begun = self._compute(config, plan, columns), plan.begin(columns)
         await store._read_features_per_fv_async(inner_config, *plan.inner_read(begun))
         return plan.finish(begun, computed, options[1])
@@ -188,6 +200,7 @@ class ClickloomOnlineStore(OnlineStore):
         partial: bool,
     ) -> None:
         self._plans, self._opened_own = {}, None  # the settings may have changed too
+        self._remote = None
         delete, keep = _others(tables_to_delete), _others(tables_to_keep)
         if delete or keep:
             store, config = self._inner(config)
@@ -216,6 +229,14 @@ class ClickloomOnlineStore(OnlineStore):
     def _is_versioned_read_supported(self) -> bool:
         return False
 
+    def _get_client(self, settings: ClickloomOnlineStoreConfig) -> Any:
+        """The inner Redis, in which Feast lists the keys to precompute."""
+        inner = get_online_config_from_type(settings.inner["type"])(**settings.inner)
+        store = get_online_store_from_config(inner)
+        if not hasattr(store, "_get_client"):
+            raise NotImplementedError  # Feast then skips the service, as for that store alone
+        return store._get_client(inner)
+
     def _inner(self, config: RepoConfig) -> _Inner:
         if self._opened_inner is None or self._opened_inner.config.project != config.project:
             inner = with_inner(config, "online")
@@ -237,6 +258,11 @@ class ClickloomOnlineStore(OnlineStore):
         full_names: bool,
     ) -> Plan:
         """A plan lasts as long as Feast's own copy of the registry."""
+        if config.registry.registry_type == "remote":
+            remote = self._remote
+            if remote is None or not remote.is_current(registry):
+                remote = CachedRemoteRegistry(registry, config.registry.cache_ttl_seconds)
+            registry = self._remote = remote
         named = features.name if isinstance(features, FeatureService) else tuple(features or ())
         key = named, project, full_names
         loaded_at = getattr(registry, "cached_registry_proto_created", None)

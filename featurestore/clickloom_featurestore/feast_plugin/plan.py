@@ -1,5 +1,6 @@
 """What is worked out once for a list of features, and used for every request that asks for it."""
 
+import warnings
 from collections.abc import Callable
 from copy import copy
 from typing import Any, NamedTuple, TypeAlias
@@ -13,8 +14,9 @@ from feast.protos.feast.serving.ServingService_pb2 import GetOnlineFeaturesRespo
 from feast.protos.feast.types.Value_pb2 import Value
 from feast.type_map import python_values_to_proto_values
 
+from clickloom_featurestore.families import CONTEXT_FIELDS
 from clickloom_featurestore.feast_plugin.passes import Passes, Requested
-from clickloom_featurestore.feast_plugin.request import is_text, to_texts
+from clickloom_featurestore.feast_plugin.request import EntityRows, is_text, to_columns, to_texts
 from clickloom_featurestore.feast_plugin.response import Computed, MixedResponse, OwnResponse
 from clickloom_featurestore.feast_plugin.source import is_ours
 from clickloom_featurestore.online import OnlineReader
@@ -68,6 +70,8 @@ class Plan:
             self.passes = Passes.of(settings(), self.own, full_names)
         self._types = OnlineStore._build_feature_types(self._requested)
         self._key_names = frozenset((*self._join_keys, *self._key_of_entity))
+        self._entity_names = self._key_of_entity.keys() - self._join_keys
+        self._other_inputs = {*rest[2], *CONTEXT_FIELDS}  # request data, and fields that we read
         self._columns = [
             f"{view.projection.name_to_use()}__{name}" if full_names else name
             for view, names in self._requested
@@ -86,6 +90,21 @@ class Plan:
             for feature in source.features
             for name in (feature.name, f"{source.name_to_use()}__{feature.name}")
         }
+
+    def columns(self, rows: EntityRows) -> Columns:
+        """The request by join key, for which stock Feast also takes an entity's name."""
+        columns = {}
+        for name, values in to_columns(rows).items():
+            if name in self._entity_names and name not in self._other_inputs:
+                warnings.warn(
+                    "Using entity name is deprecated. Use join_key instead.", stacklevel=1
+                )
+                name = self._key_of_entity[name]
+            is_bytes = not {bytes, bytearray}.isdisjoint(map(type, values))
+            if is_bytes and self._key_types.get(name) == ValueType.STRING:
+                values = to_texts(name, values, optional=name not in KEYS)  # Feast gives "b'a1'"
+            columns[name] = values
+        return columns
 
     def own_response(self, columns: Columns, computed: Computed) -> OnlineResponse | None:
         """The response, unless it needs `begin` and `finish`."""

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from feast.protos.feast.types.Value_pb2 import Value
 from feast.type_map import feast_value_type_to_python_type
 
@@ -46,4 +47,23 @@ def to_texts(name: str, values: list[Any], *, optional: bool) -> list[str]:
     nulls = (row for row, value in enumerate(plain) if value is None or value != value)
     if not optional and (row := next(nulls, None)) is not None:
         raise NullKeyError(f'{name} is null in entity row {row}. Pass "" for one that is unknown.')
-    return list(map(as_text, plain))
+    return [_to_text(name, row, value) for row, value in enumerate(plain)]
+
+
+def _to_text(name: str, row: int, value: Any) -> str:
+    if isinstance(value, bytes | bytearray):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise ClickloomError(
+                f"{name} in entity row {row} is bytes that are not UTF-8. "
+                "Pass it as the text that the events have."
+            ) from None
+    if isinstance(value, float | np.floating):
+        if abs(np.spacing(value)) > 1:
+            raise ClickloomError(
+                f"{name} in entity row {row} is the float {value}, which has lost its last digits. "
+                'Pass ids as text or integers; in pandas, read them with dtype="Int64".'
+            )
+        value = float(value)
+    return as_text(value)

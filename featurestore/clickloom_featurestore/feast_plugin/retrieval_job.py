@@ -7,10 +7,31 @@ from typing import Any
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 from feast.infra.offline_stores.file_source import SavedDatasetFileStorage
 from feast.infra.offline_stores.offline_store import RetrievalJob, RetrievalMetadata
 
 from clickloom_models.errors import ClickloomError
+
+_EXACT_IN_FLOAT = 1 << 53
+
+
+def joined(entities: pd.DataFrame, features: dict[str, pa.Array]) -> pa.Table:
+    """The entity rows and their features, as a table that `to_pandas` does not round.
+
+    That turns integers with nulls into floats, unless the table's metadata names a nullable type.
+    """
+    given = pa.Table.from_pandas(entities, preserve_index=False)
+    table = pa.table(dict(zip(given.column_names, given.columns, strict=True)) | features)
+    columns = zip(given.column_names, entities.dtypes, strict=True)
+    types = {name: kind for name, kind in columns if name not in features}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if pa.types.is_integer(column.type) and 0 < column.null_count < len(column):
+            least, most = pc.min_max(column).as_py().values()
+            if max(-least, most) > _EXACT_IN_FLOAT:
+                types[name] = "UInt64" if column.type == pa.uint64() else "Int64"
+    empty = pd.DataFrame({name: pd.Series(dtype=kind) for name, kind in types.items()})
+    return table.replace_schema_metadata(pa.Schema.from_pandas(empty, False).metadata)
 
 
 class TableJob(RetrievalJob):

@@ -6,13 +6,25 @@ from datetime import UTC, datetime, timedelta
 
 import pandas as pd
 import pytest
-from feast import Entity, FeatureStore, FeatureView, Field, FileSource, RequestSource, ValueType
+from feast import (
+    Entity,
+    FeatureService,
+    FeatureStore,
+    FeatureView,
+    Field,
+    FileSource,
+    RequestSource,
+    ValueType,
+)
 from feast.data_format import ParquetFormat
 from feast.on_demand_feature_view import on_demand_feature_view
 from feast.types import Float64, Int64
 
 from clickloom_featurestore.feast_plugin.store_config import with_inner
 from clickloom_featurestore.feast_plugin.views import definitions
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.jobs.ingest import ingest
+from tests.conftest import write_lines
 from tests.featurestore.feast_plugin.test_offline_store import START, assert_close, at
 from tests.featurestore.feast_plugin.test_online_store import (
     assert_same_response,
@@ -194,3 +206,92 @@ def test_latest_rows_can_be_pulled_by_position_as_feasts_offline_server_does(tea
         request = stock, source, ["ad_id"], [name], "event_timestamp", None, START, LATER
         job = store.provider.offline_store.pull_latest_from_table_or_query(*request)
         assert job.to_df()[name].sum() == total
+
+
+@pytest.mark.filterwarnings("ignore:Using entity name")
+def test_the_name_of_their_entity_stands_for_the_key_of_our_views_too(team):
+    _, store = team({"type": "sqlite", "path": "online.db"})
+    store.materialize(START - timedelta(1), LATER)
+    features = ["budgets:budget", "ad_stats:ad_impressions"]
+    for row in ({"ad": "a"}, {"ad_id": b"a"}):
+        found = store.get_online_features(features, [row]).to_dict()
+        assert found == {"ad_id": ["a"], "budget": [50], "ad_impressions": [2]}
+
+
+def test_naive_times_that_our_views_and_theirs_would_read_differently_are_refused(
+    team, monkeypatch
+):
+    _, store = team({"type": "sqlite", "path": "online.db"})
+    monkeypatch.setenv("CLICKLOOM_INPUT__TIME_ZONE", "Europe/Paris")
+    rows, features = at(10, ad_id=["a"]), ["budgets:budget", "ad_stats:ad_impressions"]
+    assert store.get_historical_features(rows, features).to_df()["budget"].tolist() == [10]
+    rows["event_timestamp"] = rows["event_timestamp"].dt.tz_localize(None)
+    assert store.get_historical_features(rows, features[:1]).to_df()["budget"].tolist() == [10]
+    with pytest.raises(ClickloomError, match=r"Europe/Paris .* budgets as UTC"):
+        store.get_historical_features(rows, features)
+
+
+def test_their_wide_integers_are_not_rounded_where_a_row_has_none(team, tmp_path):
+    _, store = team({"type": "sqlite", "path": "online.db"})
+    rows = at(0, ad_id=["a"], owner=[2**60 + 1])
+    store.apply(list(own_view(tmp_path, "owners", "ad_id", ValueType.STRING, rows)))
+    features = ["owners:owner", "ad_stats:ad_impressions"]
+    rows = pd.concat([at(5, ad_id=["a"]), at(-5, ad_id=["a"])])
+    found = store.get_historical_features(rows, features).to_arrow()
+    assert int(found.to_pandas()["owner"][0]) == 2**60 + 1
+    assert found["owner"].null_count == 1
+
+
+def test_precomputed_services_of_an_inner_redis_follow_materialization(team, redis_address):
+    _, store = team({"type": "redis", "connection_string": redis_address})
+    views = [store.get_feature_view(name) for name in ("budgets", "ad_stats")]
+    theirs = FeatureService(name="theirs", features=views[:1], precompute_online=True)
+    mixed = FeatureService(name="mixed", features=views, precompute_online=True)
+    store.apply([theirs, mixed])
+    inner = with_inner(store.config, "online")
+    stock = FeatureStore(str(store.repo_path), inner)  # the repo as it was before the move
+    stock.materialize(START - timedelta(1), START + timedelta(seconds=10), ["budgets"])
+    assert store.get_online_features(theirs, [{"ad_id": "a"}]).to_dict()["budget"] == [10]
+    store.materialize(START, LATER, ["budgets"])
+    for reader, service in ((store, theirs), (stock, theirs), (store, mixed)):
+        assert reader.get_online_features(service, [{"ad_id": "a"}]).to_dict()["budget"] == [50]
+    assert FeatureStore(str(store.repo_path)).precompute_feature_service("theirs") == 2
+
+
+def add_impression(project, second):
+    events = [impression(second, ad_id="a")]
+    ingest(project, [write_lines(project.folder / f"{second}.jsonl", events)])
+
+
+def stored(stock):
+    found = stock.get_online_features(["ad_stats:ad_impressions"], [{"ad_id": "a"}]).to_dict(True)
+    return found["ad_impressions"][0], found["ad_impressions__ts"][0] - START.timestamp()
+
+
+def test_an_end_in_the_future_does_not_freeze_redis(on_redis, store_of):
+    project, _ = store_of([])
+    stock, future = on_redis(project), datetime(2100, 1, 1, tzinfo=UTC)
+    stock.materialize(START, future, ["ad_stats"])
+    add_impression(project, 10)
+    stock.materialize(START, future, ["ad_stats"])
+    assert stored(stock) == (1, 10)
+    add_impression(project, 20)
+    stock.materialize_incremental(LATER, ["ad_stats"])
+    assert stored(stock) == (2, 20)
+    for count, second in ((3, 5), (4, 6)):  # late events, which do not move the newest time
+        add_impression(project, second)
+        stock.materialize(START, future, ["ad_stats"])
+        assert stored(stock) == (count, 20)
+    stock.materialize(START, START + timedelta(seconds=8), ["ad_stats"])
+    assert stored(stock) == (4, 20)
+
+
+def test_rows_that_redis_holds_with_a_future_time_are_replaced(on_redis, store_of):
+    project, _ = store_of([impression(0, ad_id="a"), impression(20, ad_id="a")])
+    stock = on_redis(project)
+    names = [feature.name for feature in stock.get_feature_view("ad_stats").features]
+    frozen = {"ad_id": "a", "event_timestamp": pd.Timestamp("2100-01-01T00:00Z")}
+    stock.write_to_online_store("ad_stats", pd.DataFrame([frozen | dict.fromkeys(names, 9.0)]))
+    for count, second in ((1, 10), (2, 30)):
+        stock.materialize(START, START + timedelta(seconds=second), ["ad_stats"])
+        assert stored(stock)[0] == count

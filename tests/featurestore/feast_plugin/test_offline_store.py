@@ -145,7 +145,7 @@ def test_an_event_is_seen_only_after_its_own_moment(store_of):
     click = {"type": "click", "impression_id": "i10", "timestamp": "2026-03-01T10:00:20Z"}
     _, store = store_of([impression(10, ad_id="a"), click])
     rows = at(10, 10, 20, 20, ad_id=["a"] * 4)
-    rows["event_timestamp"] += pd.to_timedelta([0, 1, 0, 1], "ns")
+    rows["event_timestamp"] += pd.to_timedelta([999, 1000, 999, 1000], "ns")
     assert values(store, ["ad_stats:ad_clicks"], rows) == [None, 0, 0, 1]
     rows["event_timestamp"] = rows["event_timestamp"].dt.tz_convert("Asia/Tokyo")
     assert values(store, ["ad_stats:ad_clicks"], rows) == [None, 0, 0, 1]
@@ -239,3 +239,78 @@ def test_a_retrieval_can_be_saved_as_a_data_set(store_of):
 def test_bad_entity_rows_are_refused(store, rows, error, message):
     with pytest.raises(error, match=message):
         store.get_historical_features(rows, ["ad_stats:ad_coec"])
+
+
+def clicked_log(store_of, times, settings=None):
+    """A project in which one ad was shown and clicked at each of these times."""
+    project, store = store_of([], settings)
+    rows = pd.DataFrame({"timestamp": times, "ad_id": "a", "position": 1, "clicked": 1})
+    rows.to_csv(project.folder / "log.csv", index=False)
+    ingest(project, [project.folder / "log.csv"])
+    return store
+
+
+PARIS = {"input.time_zone": "Europe/Paris"}
+CLICKS = ["ad_stats:ad_clicks"]
+
+
+@pytest.mark.parametrize(
+    "times",
+    [
+        ["2026-03-14 10:00:00", "2026-03-14 10:20:00", "2026-03-14 10:40:00"],
+        ["2026-03-29 01:50:00", "2026-03-29 02:30:00", "2026-03-29 03:40:00"],  # 02:30 is skipped
+        ["2026-10-25 01:50:00", "2026-10-25 02:30:00", "2026-10-25 03:10:00"],  # 02:30 is repeated
+    ],
+)
+def test_naive_entity_times_are_in_the_zone_of_the_events(store_of, times):
+    store = clicked_log(store_of, times, PARIS)
+    logged = store.get_historical_features(None, CLICKS).to_df()["event_timestamp"]
+    naive = pd.to_datetime(times)
+    tokyo = logged.dt.tz_convert("Asia/Tokyo")
+    mixed = [tokyo[0].isoformat(), *times[1:]]
+    for given in (naive, naive.as_unit("s"), times, mixed, logged, tokyo):
+        rows = pd.DataFrame({"ad_id": "a", "event_timestamp": given}).set_axis([5, 5, 1])
+        found = store.get_historical_features(rows, CLICKS).to_arrow()
+        assert found["ad_clicks"].to_pylist() == [None, 1, 2]
+        assert found["event_timestamp"].to_pylist() == logged.tolist()
+    job = store.get_historical_features(None, CLICKS, False, naive[1], naive[1])
+    assert job.to_df()["ad_clicks"].tolist() == [1]
+
+
+@pytest.mark.parametrize(
+    ("times", "unit"),
+    [
+        ([f"2026-03-14T10:0{n}:00.123456{n}99Z" for n in range(10)], None),
+        ([1773482400.123 + 60.007 * n for n in range(10)], "s"),
+    ],
+)
+def test_a_row_with_nanoseconds_does_not_count_itself(store_of, times, unit):
+    store = clicked_log(store_of, times)
+    rows = pd.DataFrame({"ad_id": "a", "event_timestamp": pd.to_datetime(times, unit=unit)})
+    assert values(store, ["ad_stats:ad_impressions"], rows) == [None, *range(1, 10)]
+
+
+def test_entity_columns_come_back_with_their_types_and_every_digit(store_of):
+    wide = 1234567890123456789
+    _, store = store_of([impression(0, ad_id="a", user_id=str(wide))])
+    rows = at(5, 5, user_id=pd.array([wide, None], "Int64"), small=pd.array([1, None], "Int8"))
+    rows["unsigned"] = pd.array([2**64 - 1, None], "UInt64")
+    rows["kind"], rows["objects"] = pd.Categorical(["x", "y"]), np.array([wide, None], object)
+    found = store.get_historical_features(rows, ["user_stats:user_impressions"]).to_df()
+    expected = rows.astype({"objects": "Int64"}).assign(user_impressions=[1, math.nan])
+    pd.testing.assert_frame_equal(found, expected, check_exact=True)
+
+
+@pytest.mark.parametrize("rounded", [np.float64(1234567890123456789), np.float32(123456789)])
+def test_an_id_that_a_float_has_rounded_is_refused(store, rounded):
+    with pytest.raises(ClickloomError, match=r"ad_id in entity row 0 .* lost its last digits"):
+        values(store, CLICKS, at(0, ad_id=np.array([rounded])))
+    with pytest.raises(ClickloomError, match="lost its last digits"):
+        store.get_online_features(CLICKS, [{"ad_id": rounded}])
+
+
+def test_history_takes_bytes_keys_and_entity_names(store_of):
+    _, store = store_of([impression(0, ad_id="é", query="q")])
+    for keys in ({"ad_id": ["é".encode()]}, {"clickloom_ad_id": ["é"]}):
+        rows = at(5, query=["q"], **keys)
+        assert values(store, ["query_ad_stats:query_ad_impressions"], rows) == [1]

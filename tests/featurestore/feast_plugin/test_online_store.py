@@ -276,3 +276,22 @@ def test_writing_to_our_views_is_refused(store):
     row = {"ad_id": "a", "event_timestamp": pd.Timestamp.now("UTC")} | dict.fromkeys(names, 1.0)
     with pytest.raises(ClickloomError, match="computed from events"):
         store.write_to_online_store("ad_stats", pd.DataFrame([row]))
+
+
+@pytest.mark.filterwarnings("ignore:Using entity name")
+def test_an_entitys_name_stands_for_its_join_key(store_of):
+    _, store = store_of([impression(0, ad_id="a", query="q")])
+    request = ["query_ad_stats:query_ad_impressions"], [{"clickloom_ad_id": "a", "query": "q"}]
+    found = store.get_online_features(*request)
+    assert found.to_dict() == {"ad_id": ["a"], "query": ["q"], "query_ad_impressions": [1]}
+    assert_same_response(found, through_online_read(store, *request))
+
+
+def test_a_bytes_key_is_read_as_utf8_or_refused(store_of):
+    _, store = store_of([impression(0, ad_id="é")])
+    found = store.get_online_features(COUNT, {"ad_id": ["é".encode(), "é"]}).to_dict()
+    assert found == {"ad_id": ["é", "é"], "ad_impressions": [1, 1]}
+    found = store.get_online_features(COUNT, {"ad_id": [Value(bytes_val="é".encode())]})
+    assert found.to_dict()["ad_impressions"] == [1]
+    with pytest.raises(ClickloomError, match=r"ad_id in entity row 1 .* not UTF-8"):
+        store.get_online_features(COUNT, {"ad_id": [b"a", b"\xff"]})
