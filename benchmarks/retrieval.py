@@ -24,7 +24,6 @@ from benchmarks.feast_peer import assert_same, stock_store
 from benchmarks.inputs import ingested
 from benchmarks.timing import Row
 from clickloom_featurestore.feast_plugin.historical import logged_impressions
-from clickloom_featurestore.history import open_history
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_workers.jobs.init import init_project
 
@@ -68,8 +67,7 @@ class Retrieval(Benchmark):
 
     def _measure(self, impressions: int) -> Iterator[Row]:
         project = init_project(shutil.copytree(ingested(impressions), self.new_folder() / "ours"))
-        with open_history(project) as log:
-            logged = logged_impressions(log, 0, END_OF_TIME_US)
+        logged = logged_impressions(project, 0, END_OF_TIME_US, "event_timestamp")
         rows = logged.drop_duplicates().sample(self.rows, random_state=0).reset_index(drop=True)
         store, ttl = FeatureStore(str(project.folder)), timedelta(seconds=1)
         stock = stock_store(self.new_folder(), store, ttl, offline_store="duckdb")
