@@ -6,6 +6,7 @@ import polars as pl
 
 # Matches unless the text is printable ASCII with single inner spaces, where lowering is enough.
 _NEEDS_MORE = r"[^ -~]|  |^ | $"
+_LONG_BYTES = 256
 
 
 def normalize(text: str) -> str:
@@ -18,6 +19,14 @@ def normalize(text: str) -> str:
 def normalize_column(column: pl.Series) -> pl.Series:
     """`normalize` of each text. Nulls stay null."""
     column = column.cast(pl.String)
+    if column.estimated_size() <= _LONG_BYTES * len(column):
+        return _normalize_each(column)
+    # The rows of a request share one copy of its query, and so do their results.
+    runs = column.rle_id()
+    return _normalize_each(column.filter(runs.is_first_distinct())).gather(runs)
+
+
+def _normalize_each(column: pl.Series) -> pl.Series:
     lowered = column.str.to_lowercase()
     rows = column.str.contains(_NEEDS_MORE).arg_true()
     if rows.is_empty():

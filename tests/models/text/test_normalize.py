@@ -24,3 +24,15 @@ def test_spellings_of_one_query_become_equal(text, normal):
 def test_column_agrees_with_single_texts(texts):
     expected = [None if text is None else normalize(text) for text in texts]
     assert normalize_column(pl.Series(texts, dtype=pl.String)).to_list() == expected
+
+
+def test_long_text_that_neighbouring_rows_share_is_normalized_once(monkeypatch):
+    rows, lower = [], pl.series.string.StringNameSpace.to_lowercase
+    monkeypatch.setattr(
+        pl.series.string.StringNameSpace,
+        "to_lowercase",
+        lambda self: rows.append(self._s.len()) or lower(self),
+    )
+    texts = ["A  b" * 500] * 100 + [None] * 3 + ["Straße " * 500] * 100 + ["A  b" * 500]
+    assert normalize_column(pl.Series(texts)).to_list() == [t and normalize(t) for t in texts]
+    assert rows == [4]
