@@ -11,7 +11,6 @@ from confluent_kafka import Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewPartitions, NewTopic
 
 from clickloom_featurestore.matrix import MatrixReader
-from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.dead_letters import replay_dead_letters
 from clickloom_workers.jobs.worker import run_worker
 from clickloom_workers.kafka.source import KafkaSource
@@ -75,25 +74,6 @@ def test_backlog_is_not_live_until_its_end(broker, one_topic):
         batches = source.batches(Event(), False)
         assert not next(each for each in batches if len(each.events)).is_live
         assert any(each.is_live and each.is_empty for each in islice(batches, 300))
-
-
-@pytest.mark.parametrize("first", [0, 1])
-def test_new_worker_stops_at_positions_that_start_elsewhere(broker, make_project, first):
-    """Our own layout starts at 1, and UBI is taken to start at 0."""
-    topic, rows = broker.create_topic(1), []
-    for number in range(90):
-        position = first + number % 3
-        row = {"timestamp": 1772359200, "ad_id": "a", "impression_id": number, "position": position}
-        rows.append((topic, json.dumps(row | {"type": "impression"})))
-    produce_lines(broker, rows)
-    settings = kafka_settings(broker, topic, topic) | {"input.format": ["clickloom", "ubi"][first]}
-    settings |= {f"input.fields.{name}": name for name in (*row, "type")}
-    project = make_project(settings)
-    with pytest.raises(ClickloomError, match=r"input\.first_position"):
-        run_worker(project, Event(), until_caught_up=True)
-    project = new_project(project.folder, settings | {"input.first_position": first})
-    # A few may have been committed before there were enough to tell.
-    assert run_worker(project, Event(), until_caught_up=True).impressions > 30
 
 
 def test_bad_messages_do_not_stop_their_batch(broker, one_topic):

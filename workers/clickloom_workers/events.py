@@ -1,8 +1,10 @@
 """What a source hands to the pipeline: decoded events in columns."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
+import numpy as np
 import polars as pl
 
 from clickloom_featurestore.cells.table import CELL
@@ -10,6 +12,10 @@ from clickloom_featurestore.families import hashed_fields, text_fields
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_featurestore.settings import Settings
 from clickloom_models.jit import Array
+
+# The most that a batch's rows may take once each has its own copy of its text, as later steps give.
+BATCH_BYTES = 64 << 20
+ROW_BYTES = 256  # besides the text
 
 
 class Kind(IntEnum):
@@ -42,6 +48,35 @@ def batch_limit(settings: Settings) -> int:
     return min(cells // (2 * len(hashed_fields(settings.attributes))), 1 << 16)
 
 
+def text_bytes(frame: pl.DataFrame) -> Array:
+    """Of each row."""
+    sizes = frame.select(
+        pl.sum_horizontal(pl.col(pl.String).str.len_bytes(), pl.col(pl.Binary).bin.size())
+    )
+    return sizes.to_series().to_numpy().astype(np.int64)
+
+
+def total_bytes(frame: pl.DataFrame) -> int:
+    """Text that rows share counts for each of them."""
+    return int(frame.estimated_size()) + ROW_BYTES * len(frame)
+
+
+def fitting(sizes: Array, limit: int) -> int:
+    """How many of the first items fit the limit together. The first always does."""
+    return max(int(np.searchsorted(sizes.cumsum(), limit, "right")), 1)
+
+
+def slices(frame: pl.DataFrame, most_bytes: int = BATCH_BYTES) -> Iterator[pl.DataFrame]:
+    if total_bytes(frame) <= most_bytes:
+        yield frame
+        return
+    sizes = text_bytes(frame) + ROW_BYTES
+    while len(frame):
+        rows = fitting(sizes, most_bytes)
+        yield frame[:rows]
+        frame, sizes = frame[rows:], sizes[rows:]
+
+
 def rows_of(frame: pl.DataFrame, rows: Array) -> pl.DataFrame:
     """`frame[rows]`, but without waking Polars' threads for none of the rows."""
     return frame[rows] if len(rows) else frame.clear()
@@ -69,3 +104,12 @@ class Batch:
     @property
     def is_empty(self) -> bool:
         return not (len(self.events) or len(self.rejects) or self.ignored)
+
+    def parts(self) -> Iterator["Batch"]:
+        """Itself, unless one request alone is over `BATCH_BYTES`.
+
+        The position goes with the last part. After a crash, earlier ones are dropped as duplicates.
+        """
+        *earlier, last = slices(self.events)
+        yield from map(Batch, earlier)
+        yield replace(self, events=last)

@@ -138,12 +138,11 @@ def test_framed_message_without_a_registry_names_the_setting(registry):
     assert "kafka.schema_registry.url" in rejects["detail"].item()
 
 
-def test_missing_extra_names_its_install_command(registry, monkeypatch):
+def test_missing_extra_makes_a_dead_letter_that_names_its_install_command(registry, monkeypatch):
     message = avro_writer(registry)(shown(1))
     monkeypatch.delitem(sys.modules, "clickloom_workers.kafka.avro", raising=False)
     monkeypatch.setitem(sys.modules, "fastavro", None)
-    with pytest.raises(ClickloomError, match=r"pip install 'clickloom\[avro\]'"):
-        decode(registry.url, [message])
+    assert "pip install 'clickloom[avro]'" in decode(registry.url, [message]).rejects["detail"][0]
 
 
 def test_refused_login_stops_and_shows_no_password(registry, caplog):

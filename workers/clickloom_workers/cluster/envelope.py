@@ -7,11 +7,13 @@ from typing import Any, NamedTuple
 import msgspec
 import polars as pl
 
-from clickloom_workers.events import Batch
+from clickloom_workers.events import Batch, slices
 from clickloom_workers.kafka.source import Position
 
 _MESSAGE_BYTES = 900_000
 _MESSAGE_ROWS = 4096
+_UNPACKED_BYTES = 8 << 20  # repeated text compresses to almost nothing
+_KEY_BYTES = 300_000
 _RECORD_BYTES = 500_000  # of a rejected record; its place says where the whole of it is
 
 
@@ -34,7 +36,9 @@ class Unpacked(NamedTuple):
 
 
 def _streams(rows: pl.DataFrame) -> Iterator[bytes]:
-    for part in rows.iter_slices(_MESSAGE_ROWS):
+    for part in (
+        p for some in rows.iter_slices(_MESSAGE_ROWS) for p in slices(some, _UNPACKED_BYTES)
+    ):
         stream = part.write_ipc_stream(
             None, compression="lz4", compat_level=pl.CompatLevel.oldest()
         ).getvalue()
@@ -48,7 +52,9 @@ def _streams(rows: pl.DataFrame) -> Iterator[bytes]:
 def pack(batch: Batch, since: Position, position: Position) -> list[bytes]:
     rejects = batch.rejects
     if len(rejects):
-        rejects = rejects.with_columns(pl.col("record").bin.head(_RECORD_BYTES))
+        rejects = rejects.with_columns(
+            pl.col("record").bin.head(_RECORD_BYTES), pl.col("key").bin.head(_KEY_BYTES)
+        )
     envelopes = [Envelope(rejects=stream) for stream in _streams(rejects)]
     envelopes += [Envelope(events=stream) for stream in _streams(batch.events)]
     last = msgspec.structs.replace(
@@ -64,10 +70,13 @@ def pack(batch: Batch, since: Position, position: Position) -> list[bytes]:
 
 def unpack(message: bytes, nothing: Batch) -> Unpacked:
     envelope = msgspec.msgpack.decode(message, type=Envelope)
+    rejects = nothing.rejects
+    if envelope.rejects:  # 0.2.0 sent no keys
+        rejects = pl.concat([rejects, pl.read_ipc_stream(envelope.rejects)], how="diagonal")
     batch = replace(
         nothing,
         events=pl.read_ipc_stream(envelope.events) if envelope.events else nothing.events,
-        rejects=pl.read_ipc_stream(envelope.rejects) if envelope.rejects else nothing.rejects,
+        rejects=rejects,
         ignored=envelope.ignored,
         previews=envelope.previews,
         watermark_us=envelope.watermark_us,

@@ -14,6 +14,7 @@ from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import close_soon, open_consumer
+from clickloom_workers.kafka.continuity import Fingerprints
 from clickloom_workers.kafka.marks import Mark, Partition
 from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets
 
@@ -26,6 +27,7 @@ class Note(msgspec.Struct, array_like=True):
     topic_id: str
     mark: Mark
     serial: float  # differs at each commit, so that others can tell that the member is alive
+    read: Fingerprints | None = None
 
     @staticmethod
     def of(committed: TopicPartition) -> "Note | None":

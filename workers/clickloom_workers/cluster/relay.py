@@ -18,7 +18,7 @@ from clickloom_workers.cluster.topics import Names
 from clickloom_workers.cluster.transactions import Transactions
 from clickloom_workers.events import Batch, Kind
 from clickloom_workers.kafka.client import open_admin, open_consumer
-from clickloom_workers.kafka.dead_letters import dead_letter_messages
+from clickloom_workers.kafka.dead_letters import DeadLetterTopic
 from clickloom_workers.kafka.marks import Partition, Watermark, release_bound_us
 from clickloom_workers.kafka.outgoing import Outgoing
 from clickloom_workers.kafka.reader import TopicReader
@@ -39,6 +39,7 @@ class Relay:
         self._consumer = open_consumer(kafka, self._group)
         self._reader = TopicReader(self._consumer, settings, format)
         self._transactions = Transactions(settings, self._group)
+        self._letters = DeadLetterTopic(kafka)
         self._watermark = Watermark(settings.join.lateness.us, 0, time.time())
         self._in_step = False  # whether the reader stands at the group's offsets
         self._sent_s = 0.0
@@ -68,12 +69,14 @@ class Relay:
         marks = [*self._reader.marks.values(), *others.values()]
         due = fetched or time.monotonic() > self._sent_s + HEARTBEAT_S
         if due or not batch.is_empty:
+            # Not in the transaction, which a letter that the topic refuses would fail for ever.
+            self._letters.send(batch.rejects, stop)
             self._send(replace(batch, watermark_us=self._watermark.time_us(marks, time.time())))
 
     def close(self) -> None:
         self._membership.close()
         self._peers.close()
-        self._consumer.close()
+        self._reader.close()
 
     def _resume(self) -> bool:
         self._reader.drop(list(self._reader.marks))
@@ -104,18 +107,23 @@ class Relay:
                 self._since[partition] = each.offset
             elif each.offset < 0 and partition in self._start.offsets:
                 self._topics.require_id(each.topic, self._start.topic_ids[each.topic])
+            read = note.read if note else None
             if each.offset < 0:
+                read = self._start.fingerprints.get(partition)
                 each.offset = self._start.offsets.get(partition, OFFSET_BEGINNING)
-            self._reader.start(partition, each.offset, note.mark.released_us if note else 0)
+            self._reader.start(partition, each.offset, read, note.mark.passed_us if note else 0)
         self._consumer.assign([TopicPartition(p.topic, p.partition, p.offset) for p in committed])
         return True
 
     def _send(self, batch: Batch) -> None:
         ids, marks, offsets = self._topics.ids, self._reader.marks, self._reader.offsets
-        notes = {at: Note(self._token, ids[at[0]], marks[at], self._sent_s) for at in offsets}
-        packed = pack(batch, Position(ids, self._since), Position(ids, offsets))
+        read = self._reader.fingerprints
+        notes = {
+            at: Note(self._token, ids[at[0]], marks[at], self._sent_s, read.get(at))
+            for at in offsets
+        }
+        packed = pack(batch, Position(ids, self._since), Position(ids, offsets, read))
         messages = [Outgoing(self._names.events, message) for message in packed]
-        messages += dead_letter_messages(self._kafka, batch.rejects)
         listed = [TopicPartition(*at, offsets[at], note.text()) for at, note in notes.items()]
         self._in_step = self._transactions.commit(messages, listed, self._membership.proof)
         self._sent_s, self._since = time.monotonic(), dict(offsets)

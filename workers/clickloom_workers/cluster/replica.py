@@ -14,7 +14,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.envelope import unpack
 from clickloom_workers.cluster.origin import Origin
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.events import Batch, batch_limit, event_schema
+from clickloom_workers.events import BATCH_BYTES, Batch, batch_limit, event_schema, total_bytes
 from clickloom_workers.kafka.client import open_admin, open_consumer, poll, raise_if_final
 from clickloom_workers.kafka.source import SOURCE, Position
 from clickloom_workers.kafka.topics import TopicWatch
@@ -70,12 +70,17 @@ class ReplicaSource:
 
     def _grouped(self, messages: list[Any]) -> Iterator[Batch]:
         parts: list[Batch] = []
+        events = size = 0
         for message in messages:
             batch, since, position = unpack(message.value(), self._nothing)
-            if parts and sum(len(part.events) for part in (*parts, batch)) > self._limit:
+            own_size = total_bytes(batch.events) + total_bytes(batch.rejects)
+            if parts and (
+                events + len(batch.events) > self._limit or size + own_size > BATCH_BYTES
+            ):
                 yield self._joined(parts)
-                parts = []
+                parts, events, size = [], 0, 0
             parts.append(batch)
+            events, size = events + len(batch.events), size + own_size
             self._offset = message.offset() + 1
             self._watermark_us = batch.watermark_us or self._watermark_us
             self._count_lost(since, position)

@@ -49,7 +49,7 @@ def ensure_topics(settings: Settings, stop: Event) -> None:
         names.matrix: compacted,
         names.models: compacted,
     }
-    if settings.kafka.dead_letter_topic:  # a transaction that wrote to none would never commit
+    if settings.kafka.dead_letter_topic:
         wanted[settings.kafka.dead_letter_topic] = {}
     while wanted and not stop.is_set():
         topic, config = next(iter(wanted.items()))

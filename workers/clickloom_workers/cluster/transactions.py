@@ -30,7 +30,7 @@ class Transactions:
         if self._producer is None:
             timeout_ms = round(1000 * self._timeout_s)
             required = {"transactional.id": self._id, "transaction.timeout.ms": timeout_ms}
-            required["queue.buffering.max.messages"] = 0  # a batch may hold any number of rejects
+            required["queue.buffering.max.messages"] = 0  # a batch may hold any number of messages
             producer = open_producer(self._settings.kafka, required)
             try:
                 within(6, lambda: producer.init_transactions(min(self._timeout_s, 5)))

@@ -11,12 +11,13 @@ import polars as pl
 
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_models.jit import Array
-from clickloom_workers.events import Batch, rows_of
+from clickloom_workers.events import BATCH_BYTES, ROW_BYTES, Batch, fitting, rows_of, text_bytes
 from clickloom_workers.reading.messages import DecodedMessages
 
 # `turn_us` never falls within a lane (a partition), so what is released is a prefix of each.
-# `size` is its number of events, and at least 1.
-MESSAGE = np.dtype([(name, "i8") for name in ("lane", "offset", "size", "turn_us", "newest_us")])
+# `size` is its number of events, and at least 1. `bytes` is what it has expanded to.
+_FIELDS = ("lane", "offset", "size", "bytes", "turn_us", "progress_us")
+MESSAGE = np.dtype([(name, "i8") for name in _FIELDS])
 
 
 class Released(NamedTuple):
@@ -35,6 +36,11 @@ class Backlog:
 
     def hold(self, messages: Array, decoded: DecodedMessages) -> None:
         owners = decoded.events["record"].to_numpy(), decoded.rejected_at, decoded.ignored_at
+        messages["size"] = np.bincount(owners[0], minlength=len(messages)).clip(1)
+        texts = np.bincount(owners[0], text_bytes(decoded.events), len(messages))
+        messages["bytes"] = texts + ROW_BYTES * messages["size"]
+        if len(decoded.rejects):
+            messages["bytes"][owners[1]] += text_bytes(decoded.rejects)
         self._owners = [
             np.concatenate((held, len(self.messages) + new))
             for held, new in zip(self._owners, owners, strict=True)
@@ -43,16 +49,24 @@ class Backlog:
         self._events = self._events.vstack(decoded.events[self._schema.names()])
         self._rejects = self._rejects.vstack(decoded.rejects)
 
+    def set_progress(self, lane: int, offsets: Array, times_us: Array, *, is_merged: bool) -> None:
+        """The lane's progress from each of these offsets on. Only a merged lane waits its turn."""
+        own = np.flatnonzero(self.messages["lane"] == lane)
+        steps = np.searchsorted(offsets, self.messages["offset"][own], "right") - 1
+        self.messages["progress_us"][own[steps >= 0]] = times_us[steps[steps >= 0]]
+        if is_merged:
+            self.messages["turn_us"][own] = np.maximum.accumulate(self.messages["progress_us"][own])
+
     def release(self, bound_us: int, most_events: int) -> Released:
         """Whole messages whose turn has come, their events in order of time and kind."""
         due = np.flatnonzero(self.messages["turn_us"] <= bound_us)
-        if len(self._events) > most_events:
+        if len(self._events) > most_events or self.messages["bytes"].sum() > BATCH_BYTES:
             due = due[np.argsort(self.messages["turn_us"][due], kind="stable")]
-            sizes = self.messages["size"][due]
-            fitting = max(int(np.count_nonzero(sizes.cumsum() <= most_events)), 1)
-            if fitting < len(due):  # stop between two moments, if there are two
+            limits = {"size": most_events, "bytes": BATCH_BYTES}
+            count = min(fitting(self.messages[name][due], most) for name, most in limits.items())
+            if count < len(due):  # stop between two moments, if there are two
                 turns_us = self.messages["turn_us"][due]
-                due = due[: np.searchsorted(turns_us, turns_us[fitting]) or fitting]
+                due = due[: np.searchsorted(turns_us, turns_us[count]) or count]
         chosen = np.zeros(len(self.messages), bool)
         chosen[due] = True
         events, rejects, ignored = (np.flatnonzero(chosen[owners]) for owners in self._owners)

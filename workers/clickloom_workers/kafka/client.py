@@ -6,7 +6,6 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from functools import partial
 from itertools import filterfalse
 from threading import Thread
 from typing import Any, ClassVar, TypeVar
@@ -40,6 +39,7 @@ _DENIED = (
 )
 _BAD_CERTIFICATE = re.compile("certificate verify failed|alert (bad cert|certificate|unknown ca)")
 _CUT_OFF = re.compile("transport failure|timed out|disconnected", re.IGNORECASE)
+_NO_TOKEN = "Failed to acquire SASL OAUTHBEARER token"
 _Client = TypeVar("_Client")
 _log = logging.getLogger("kafka")
 
@@ -95,7 +95,7 @@ def _open(
     secrets, log = Secrets(own), logging.Logger(_log.name)
     log.addHandler(_Hiding(secrets))
     base = {"bootstrap.servers": settings.bootstrap_servers, "logger": log}
-    base["error_cb"] = partial(_raise_if_locked_out, secrets)
+    base["error_cb"] = _LoginWatch(secrets)
     try:
         return kind(base | defaults | own | required)
     except KafkaException as error:
@@ -103,13 +103,23 @@ def _open(
         raise ClickloomError(f"kafka.client was refused: {cause}") from None
 
 
-def _raise_if_locked_out(secrets: Secrets, error: KafkaError) -> None:
-    """librdkafka would retry these for ever. A broker that dies during a login is an outage."""
-    cause = secrets.hidden_in(error.str())
-    if _BAD_CERTIFICATE.search(cause):
-        raise ClickloomError(f"TLS with Kafka failed: {cause}. Check ssl.* in kafka.client.")
-    if error.code() == KafkaError._AUTHENTICATION and not _CUT_OFF.search(cause):
-        raise ClickloomError(f"Kafka refused the login: {cause}. Check sasl.* in kafka.client.")
+class _LoginWatch:
+    """Raises the errors that librdkafka would retry for ever. An outage is waited out."""
+
+    def __init__(self, secrets: Secrets) -> None:
+        self._secrets, self._token_has_failed = secrets, False
+
+    def __call__(self, error: KafkaError) -> None:
+        cause = self._secrets.hidden_in(error.str())
+        is_login = error.code() == KafkaError._AUTHENTICATION
+        # librdkafka asks for a token again. Meanwhile the brokers may refuse the expired one.
+        self._token_has_failed |= _NO_TOKEN in cause
+        if is_login and self._token_has_failed:
+            _log.warning("Waiting for an OAuth token: %s. Check sasl.* if this lasts.", cause)
+        elif _BAD_CERTIFICATE.search(cause):
+            raise ClickloomError(f"TLS with Kafka failed: {cause}. Check ssl.* in kafka.client.")
+        elif is_login and not _CUT_OFF.search(cause):
+            raise ClickloomError(f"Kafka refused the login: {cause}. Check sasl.* in kafka.client.")
 
 
 def open_admin(settings: KafkaSettings) -> AdminClient:

@@ -1,37 +1,66 @@
 """Rejected records on Kafka: copied to a topic of their own, and sent back to be read again."""
 
+import logging
 import re
-from collections.abc import Iterator
+from threading import Event
 
 import polars as pl
 from confluent_kafka import Message
 
 from clickloom_featurestore.settings import KafkaSettings
-from clickloom_workers.kafka.outgoing import Outgoing
+from clickloom_workers.kafka.client import open_producer
+from clickloom_workers.kafka.outgoing import Outgoing, send_each
 
 _FIRST_PLACE = "clickloom-place"  # a replayed record keeps it, and so any identity made from it
-_PLACE = re.compile(r"topic (\S+) partition \d+ offset \d+ time -?\d+")
-_VALUE_BYTES = 900_000
+PLACE = re.compile(
+    r"^topic ([A-Za-z0-9._-]{1,249}) partition [0-9]{1,10} offset [0-9]{1,19} time -?[0-9]{1,19}$"
+)
+_COPY_BYTES = 900_000
+_log = logging.getLogger("kafka")
 
 
 def place_of(message: Message) -> str:
-    first = dict(message.headers() or ()).get(_FIRST_PLACE)
-    if isinstance(first, bytes):
-        return first.decode(errors="replace")
+    """Any producer can write the header, so it counts only if it is a place in the same topic."""
+    try:
+        first = dict(message.headers() or ()).get(_FIRST_PLACE)
+    except (SystemError, UnicodeDecodeError):  # a header's name is not UTF-8
+        message.set_headers([])  # the client keeps a half-built list, which crashes its next reader
+        first = None
+    found = PLACE.fullmatch(first.decode(errors="replace")) if isinstance(first, bytes) else None
+    if found and found[1] == message.topic():
+        return found[0]
     # The time tells it from the message at this offset before the topic was recreated.
     where = f"topic {message.topic()} partition {message.partition()} offset {message.offset()}"
     return f"{where} time {message.timestamp()[1]}"
 
 
-def dead_letter_messages(settings: KafkaSettings, rejects: pl.DataFrame) -> Iterator[Outgoing]:
-    """Each record as it came, with its place and cause in headers. None if no topic is set."""
-    for row in rejects.iter_rows(named=True) if settings.dead_letter_topic else ():
+class DeadLetterTopic:
+    """Takes copies, if a topic is set. The log has every letter, so a refusal is only logged."""
+
+    def __init__(self, settings: KafkaSettings) -> None:
+        self._topic = settings.dead_letter_topic
+        self._producer = open_producer(settings, {"message.timeout.ms": 0}) if self._topic else None
+
+    def send(self, rejects: pl.DataFrame, stop: Event) -> None:
+        """Call it before the commit. After a crash, copies may then repeat but are not missing."""
+        if self._producer is None:
+            return
+        rows = rejects.to_dicts()
+        refusals = send_each(self._producer, list(map(self._copy, rows)), stop)
+        if refusals:
+            first, error = next(iter(refusals.items()))
+            _log.warning(
+                "Topic %s refused %d dead letters, the first from %s: %s. "
+                "`clickloom dead-letters` has them.",
+                *(self._topic, len(refusals), rows[first]["place"], error.str()),
+            )
+
+    def _copy(self, row: dict[str, bytes]) -> Outgoing:
         headers = {f"clickloom-{name}": row[name] for name in ("place", "cause", "detail")}
-        yield Outgoing(settings.dead_letter_topic, row["record"][:_VALUE_BYTES], headers=headers)
+        key = (row["key"] or row["place"])[:_COPY_BYTES]  # a compacted topic needs one
+        return Outgoing(self._topic, row["record"][: _COPY_BYTES - len(key)], key, headers)
 
 
-def replay_messages(rejects: pl.DataFrame) -> Iterator[Outgoing]:
-    """Those that came from Kafka, each addressed to its own topic."""
-    for place, record in rejects.select("place", "record").iter_rows():
-        if found := _PLACE.fullmatch(place):
-            yield Outgoing(found[1], record, headers={_FIRST_PLACE: place})
+def replay_message(place: str, record: bytes, key: bytes | None) -> Outgoing:
+    """For a letter whose place matches `PLACE`."""
+    return Outgoing(place.split()[1], record, key, {_FIRST_PLACE: place})

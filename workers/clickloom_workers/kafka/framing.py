@@ -117,8 +117,8 @@ class Unframer:
                 with _needing("avro"):
                     from clickloom_workers.kafka.avro import AvroToJson
                 self._readers[header] = AvroToJson(schema, imported, self._layout)
-        except ClickloomError:
-            raise
+        except ClickloomError as error:  # one message must not stop the worker
+            return Fault("missing extra", f"{error} and then `clickloom dead-letters --replay`.")
         except Exception as error:
             detail = f"schema {_id(header)} cannot be read: {error!r:.200}. Check it."
             return Fault("unreadable schema", detail)
@@ -139,5 +139,5 @@ def _needing(extra: str) -> Iterator[None]:
         yield
     except ImportError as error:
         raise ClickloomError(
-            f"These topics need the {extra} extra ({error}). Run: pip install 'clickloom[{extra}]'"
+            f"This needs the {extra} extra ({error}). Run: pip install 'clickloom[{extra}]'"
         ) from error

@@ -1,8 +1,8 @@
 """Messages to send, and sending them outside a transaction."""
 
 import time
-from collections.abc import Iterable
-from itertools import islice
+from collections.abc import Iterable, Sequence
+from functools import partial
 from threading import Event
 from typing import Any, NamedTuple
 
@@ -10,7 +10,10 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from clickloom_models.errors import ClickloomError
 
+# For what a message holds. A broker refuses with these the whole batch that the message is in.
+UNFIT = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE, KafkaError.INVALID_RECORD)
 _FLUSH_S = 60
+_AT_ONCE = 10_000
 
 
 class Outgoing(NamedTuple):
@@ -21,23 +24,54 @@ class Outgoing(NamedTuple):
 
 
 def deliver(producer: Producer, messages: Iterable[Outgoing], stop: Event | None = None) -> int:
-    """Send and count them. Waits for Kafka until `stop` is set, or for a minute without one."""
-    outcomes: list[KafkaError | None] = []
-    sent, unsent = 0, iter(messages)
-    while some := list(islice(unsent, 10_000)):
-        for topic, value, key, headers in some:
-            try:
-                producer.produce(
-                    topic, value, key, headers=headers, on_delivery=lambda e, _: outcomes.append(e)
-                )
-            except KafkaException as error:  # as for one that is too large; the others still go
-                outcomes.append(error.args[0])
-        sent, deadline_s = sent + len(some), time.monotonic() + _FLUSH_S
-        while producer.flush(0.2) and not (
-            stop.is_set() if stop else time.monotonic() > deadline_s
-        ):
-            pass
-        if len(outcomes) < sent or any(outcomes):
-            cause = next((failure.str() for failure in outcomes if failure), "no answer")
-            raise ClickloomError(f"Kafka did not take a message for topic {topic}: {cause}.")
-    return sent
+    """Send and count them. Raises if any is refused, after the others have gone."""
+    listed = list(messages)
+    for at, error in send_each(producer, listed, stop).items():
+        raise ClickloomError(
+            f"Kafka did not take a message for topic {listed[at].topic}: {error.str()}."
+        )
+    return len(listed)
+
+
+def send_each(
+    producer: Producer, messages: Sequence[Outgoing], stop: Event | None = None
+) -> dict[int, KafkaError]:
+    """Returns why each refused message was refused, by its index.
+
+    Waits for Kafka until `stop` is set, or for a minute without one, and then raises.
+    """
+    refusals: dict[int, KafkaError] = {}
+    indices = list(range(len(messages)))
+    waiting = [indices[at : at + _AT_ONCE] for at in reversed(indices[::_AT_ONCE])]
+    while waiting:
+        group = waiting.pop()
+        found = _send(producer, {at: messages[at] for at in group}, stop)
+        unfit = sorted(at for at, error in found.items() if error.code() in UNFIT)
+        if unfit and len(group) > 1:  # halve them, until the ones at fault are alone
+            waiting += filter(None, (unfit[len(unfit) // 2 :], unfit[: len(unfit) // 2]))
+            found = {at: error for at, error in found.items() if error.code() not in UNFIT}
+        refusals |= found
+    return refusals
+
+
+def _send(
+    producer: Producer, messages: dict[int, Outgoing], stop: Event | None
+) -> dict[int, KafkaError]:
+    outcomes: dict[int, KafkaError | None] = {}
+
+    def note(at: int, error: KafkaError | None, _: object = None) -> None:
+        outcomes[at] = error
+
+    for at, (topic, value, key, headers) in messages.items():
+        try:
+            producer.produce(topic, value, key, headers=headers, on_delivery=partial(note, at))
+        except KafkaException as error:
+            note(at, error.args[0])
+    deadline_s = time.monotonic() + _FLUSH_S
+    while producer.flush(0.2) and not (stop.is_set() if stop else time.monotonic() > deadline_s):
+        pass
+    for at in messages.keys() - outcomes.keys():
+        raise ClickloomError(
+            f"Kafka did not take a message for topic {messages[at].topic}: no answer."
+        )
+    return {at: error for at, error in outcomes.items() if error}

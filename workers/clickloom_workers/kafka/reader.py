@@ -2,9 +2,11 @@
 
 import gc
 import logging
+import sys
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,16 +16,20 @@ from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.settings import Settings
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.events import Batch, Kind, batch_limit, event_schema
+from clickloom_workers.events import BATCH_BYTES, Batch, Kind, batch_limit, event_schema
 from clickloom_workers.kafka.backlog import MESSAGE, Backlog
-from clickloom_workers.kafka.client import poll, raise_if_final
+from clickloom_workers.kafka.client import close_soon, poll, raise_if_final
+from clickloom_workers.kafka.continuity import Continuity, Fingerprints
 from clickloom_workers.kafka.dead_letters import place_of
 from clickloom_workers.kafka.framing import Unframed, Unframer
 from clickloom_workers.kafka.marks import Mark, Partition, release_bound_us
+from clickloom_workers.kafka.position_check import PositionCheck
+from clickloom_workers.kafka.progress import PartitionProgress
 from clickloom_workers.kafka.topics import RESET
-from clickloom_workers.reading.messages import MessageDecoder
+from clickloom_workers.reading.messages import DecodedMessages, MessageDecoder
 
 _HELD_EVENTS = 200_000  # over all partitions; one that holds more than its share is paused
+_HELD_BYTES = 4 * BATCH_BYTES
 _RETRY_S = 0.5
 _log = logging.getLogger("kafka")
 
@@ -38,6 +44,10 @@ def _without_collections() -> Iterator[None]:
     finally:
         if was_on:
             gc.enable()
+
+
+def _partition(message: Message) -> Partition:
+    return message.topic() or "", message.partition() or 0
 
 
 class TopicReader:
@@ -59,60 +69,88 @@ class TopicReader:
         self._overflowing = False
         self._polled_s: float | None = None
         self._unframer = Unframer(settings, format)
-        self._stalled: tuple[list[Message], list[Message]] | None = None  # awaiting the registry
+        self._progress: dict[Partition, PartitionProgress] = {}
+        self._positions, self._continuity = PositionCheck(settings, format), Continuity(kafka)
+        # Polled and not yet decoded, for lack of room or because the schema registry is away.
+        self._undecoded: list[Message] = []
+        self._notices: list[Message] = []
+        self._at_once = sys.maxsize  # messages that are likely to fit one batch
 
-    def start(self, partition: Partition, offset: int, released_us: int = 0) -> None:
+    @property
+    def fingerprints(self) -> dict[Partition, Fingerprints]:
+        return self._continuity.fingerprints
+
+    def start(
+        self, partition: Partition, offset: int, read: Fingerprints | None, passed_us: int = 0
+    ) -> None:
         """Expect a partition from this offset, or from its beginning if that is negative."""
         self._lanes.setdefault(partition, len(self._lanes))
-        self.marks[partition] = Mark(released_us, released_us)
+        self.marks[partition] = Mark(passed_us, passed_us)
+        self._progress[partition] = PartitionProgress(passed_us)
         if offset >= 0:
             self.offsets[partition] = self._fetched[partition] = offset
+        if read:
+            self._continuity.start(partition, read)
 
     def drop(self, partitions: Iterable[Partition]) -> None:
         for partition in set(partitions) & set(self.marks):
             self._backlog.keep(self._backlog.messages["lane"] != self._lanes[partition])
-            for known in (self.marks, self.offsets, self._fetched):
+            for known in (self.marks, self.offsets, self._fetched, self._progress):
                 known.pop(partition, None)
             self._set_paused(partition, False)
-            for polled in self._stalled or ():
-                polled[:] = (m for m in polled if (m.topic(), m.partition()) != partition)
+            self._continuity.drop(partition)
+            for polled in (self._undecoded, self._notices):
+                polled[:] = (message for message in polled if _partition(message) != partition)
+
+    def close(self) -> None:
+        self._continuity.close()
+        close_soon(self._consumer)
 
     @_without_collections()
     def fetch(self) -> list[pl.DataFrame]:
         """Wait a moment for messages, and hold them. Returns their events, for a look ahead."""
-        if self._overflowing:
+        self._continuity.check()
+        if self._overflowing or self._continuity.is_starting:
             return []
         by_topic: dict[str | None, list[Message]] = {topic: [] for topic in self._kinds}
-        messages, notices = self._stalled or poll(self._consumer, since_s=self._polled_s)
-        self._polled_s = time.monotonic()
-        for message in messages:
+        for message in self._next_messages():
             by_topic[message.topic()].append(message)
-        try:
-            unframed = {
-                topic: self._unframer.unframe(list(map(Message.value, by_topic[topic])))
-                for topic in self._kinds
-                if by_topic[topic]
-            }
-        except ConnectionError as error:
-            _log.warning("Waiting for the schema registry: %s", error)
-            self._stalled = messages, notices
-            for topic in self._kinds:
-                for number in set(map(Message.partition, by_topic[topic])):
-                    self.marks[topic, number or 0].behind = True  # so that no window closes
-            time.sleep(_RETRY_S)
-            return []
-        self._stalled = None
-        events = [self._hold(topic, by_topic[topic], each) for topic, each in unframed.items()]
+        events = []
+        for topic in self._kinds:
+            messages, count = by_topic[topic], 0
+            try:
+                unframed = self._unframer.unframe(list(map(Message.value, messages)))
+            except ConnectionError as error:
+                _log.warning("Waiting for the schema registry: %s", error)
+                time.sleep(_RETRY_S)
+            else:
+                if messages:
+                    decoded = self._decode(topic, messages, unframed)
+                    self._hold(topic, messages[: (count := decoded.count)], decoded)
+                    self._at_once = 2 * count if count < len(messages) else self._at_once
+                    events.append(decoded.events)
+            self._undecoded[:0] = messages[count:]
+        unfinished = set(map(_partition, self._undecoded))
+        for partition in unfinished:
+            self.marks[partition].behind = True  # so that no window closes
+        notices, self._notices = self._notices, []
         for notice in notices:
-            self._heed(notice)
+            (self._notices.append if _partition(notice) in unfinished else self._heed)(notice)
         return events
 
-    def release(self, bound_us: int = END_OF_TIME_US) -> Batch:
-        """The events whose turn has come. `bound_us` is what other readers' partitions allow."""
-        merged = (mark for (topic, _), mark in self.marks.items() if topic == self._merged_topic)
-        bound_us = min(release_bound_us(merged), bound_us)
+    def release(self, bound_us: int = END_OF_TIME_US, *, stop_at_end: bool = False) -> Batch:
+        """The events whose turn has come. `bound_us` is what other readers' partitions allow.
+
+        With `stop_at_end`, nothing waits for messages that the brokers do not have yet.
+        """
+        merged = {at: mark for at, mark in self.marks.items() if at[0] == self._merged_topic}
+        bound_us = min(release_bound_us(merged.values()), bound_us)
         # More of that very moment may be coming, unless there is no room left to fetch it.
         bound_us -= all(self.marks[partition].read_us > bound_us for partition in self._paused)
+        behind = {partition for partition, mark in merged.items() if mark.behind}
+        can_read_on = bool(behind - self._paused) if behind or stop_at_end else True
+        if self._positions.must_wait(can_read_on=can_read_on):
+            bound_us = -1
         batch, messages = self._nothing, self._backlog.messages
         if len(messages):
             batch, messages = self._backlog.release(bound_us, self._limit)
@@ -120,9 +158,9 @@ class TopicReader:
         self._overflowing = bool((held["turn_us"] <= bound_us).any())
         self.lag = 0
         for partition, mark in self.marks.items():
-            released = messages["newest_us"][messages["lane"] == self._lanes[partition]]
+            released_us = messages["progress_us"][messages["lane"] == self._lanes[partition]]
             waiting = held[held["lane"] == self._lanes[partition]]
-            mark.released_us = int(released.max(initial=mark.released_us))
+            mark.released_us = int(released_us[-1]) if len(released_us) else mark.released_us
             mark.held = int(waiting["size"].sum())
             if partition in self._fetched:
                 # A partition's end is where an open transaction starts, whatever follows it.
@@ -132,9 +170,25 @@ class TopicReader:
                 self.offsets[partition] = int(
                     waiting["offset"].min(initial=self._fetched[partition])
                 )
-            share = _HELD_EVENTS // len(self.marks) // (2 if partition in self._paused else 1)
-            self._set_paused(partition, mark.held > share)
+            fullness = max(mark.held / _HELD_EVENTS, int(waiting["bytes"].sum()) / _HELD_BYTES)
+            share = 1 / len(self.marks) / (2 if partition in self._paused else 1)
+            self._set_paused(partition, fullness > share)
+            if partition in self._paused:  # it has no room to look ahead, so its first must go
+                mark.read_us = max(mark.read_us, int(waiting["turn_us"][0]))
         return batch
+
+    def _next_messages(self) -> list[Message]:
+        """Those left from an earlier poll go first, unless their partition is paused."""
+        ready = [each for each in self._undecoded if _partition(each) not in self._paused]
+        self._undecoded = [each for each in self._undecoded if _partition(each) in self._paused]
+        if not ready:
+            ready, notices = poll(self._consumer, since_s=self._polled_s)
+            self._notices += notices
+        self._polled_s = time.monotonic()
+        taken = ready[: self._at_once]
+        self._undecoded += ready[self._at_once :]
+        self._at_once = min(2 * self._at_once, sys.maxsize)
+        return taken
 
     def _set_paused(self, partition: Partition, paused: bool) -> None:
         if paused != (partition in self._paused):
@@ -143,31 +197,38 @@ class TopicReader:
             )
             self._paused ^= {partition}
 
-    def _hold(self, topic: str, messages: list[Message], unframed: Unframed) -> pl.DataFrame:
+    def _decode(self, topic: str, messages: list[Message], unframed: Unframed) -> DecodedMessages:
         def place(index: int) -> str:
             return place_of(messages[index])
 
         decoded = self._decoder.decode(unframed.texts, place, self._kinds[topic])
         decoded = unframed.with_originals(decoded, place)
+        if len(decoded.rejects):
+            keys = pl.Series([messages[at].key() for at in decoded.rejected_at], dtype=pl.Binary)
+            decoded = replace(decoded, rejects=decoded.rejects.with_columns(key=keys))
+        self._positions.note(decoded)
+        return decoded
+
+    def _hold(self, topic: str, messages: list[Message], decoded: DecodedMessages) -> None:
         numbers = np.fromiter(map(Message.partition, messages), np.int64, len(messages))
-        held, newest_us = np.zeros(len(messages), MESSAGE), np.zeros(len(messages), np.int64)
+        held, times_us = np.zeros(len(messages), MESSAGE), np.zeros(len(messages), np.int64)
         held["offset"] = np.fromiter(map(Message.offset, messages), np.int64, len(messages))
         # A labelled row's click is stamped later than the row, and must not delay it.
         events = decoded.events
-        newest_us[events["record"].to_numpy()[::-1]] = events["time_us"].to_numpy()[::-1]
-        # A clock that runs fast must not close windows, or keep its partition waiting.
-        np.minimum(newest_us, time.time_ns() // 1000, out=newest_us)
-        held["size"] = np.bincount(events["record"].to_numpy(), minlength=len(held)).clip(1)
+        times_us[events["record"].to_numpy()[::-1]] = events["time_us"].to_numpy()[::-1]
+        steps = {}
         for number in np.flatnonzero(np.bincount(numbers)).tolist():
-            own, mark = np.flatnonzero(numbers == number), self.marks[topic, number]
-            rising_us = np.maximum(np.maximum.accumulate(newest_us[own]), mark.read_us)
-            held["lane"][own], held["newest_us"][own] = self._lanes[topic, number], rising_us
-            mark.read_us, mark.behind = int(rising_us[-1]), True
-            self._fetched[topic, number] = int(held["offset"][own[-1]]) + 1
-        if topic == self._merged_topic:
-            held["turn_us"] = held["newest_us"]
+            own, partition = np.flatnonzero(numbers == number), (topic, number)
+            mark, progress = self.marks[partition], self._progress[partition]
+            lane, timed = self._lanes[partition], own[times_us[own] > 0]
+            held["lane"][own], held["progress_us"][own] = lane, progress.settled_us
+            steps[lane] = progress.advance(held["offset"][timed], times_us[timed])
+            mark.read_us, mark.behind = progress.settled_us, True
+            self._fetched[partition] = int(held["offset"][own[-1]]) + 1
+            self._continuity.note(partition, messages[own[-1]])
         self._backlog.hold(held, decoded)
-        return events
+        for lane, step in steps.items():
+            self._backlog.set_progress(lane, *step, is_merged=topic == self._merged_topic)
 
     def _heed(self, notice: Any) -> None:
         error, partition = notice.error(), (notice.topic(), notice.partition())
@@ -178,8 +239,8 @@ class TopicReader:
         elif error.code() == KafkaError._AUTO_OFFSET_RESET:
             raise ClickloomError(
                 f"Topic {partition[0]} partition {partition[1]} no longer holds offset "
-                f"{self._fetched.get(partition)}, so events were deleted before they were read. "
-                + RESET
+                f"{self._fetched.get(partition)}, so events were deleted before they were read, or "
+                f"the topic was recreated or truncated. {RESET}"
             )
         else:
             raise_if_final(error)

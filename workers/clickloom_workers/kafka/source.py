@@ -1,57 +1,66 @@
 """Batches from every partition of the input topics. The offsets are kept in our own commit."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from threading import Event
+from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
 from clickloom_featurestore.log.manifest import Manifest
 from clickloom_featurestore.settings import Settings
-from clickloom_models.errors import ClickloomError
 from clickloom_workers.events import Batch
-from clickloom_workers.kafka.client import close_soon, open_admin, open_consumer, open_producer
-from clickloom_workers.kafka.dead_letters import dead_letter_messages
+from clickloom_workers.kafka.client import open_admin, open_consumer
+from clickloom_workers.kafka.continuity import Fingerprints
+from clickloom_workers.kafka.dead_letters import DeadLetterTopic
 from clickloom_workers.kafka.marks import Partition, Watermark
-from clickloom_workers.kafka.outgoing import deliver
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.topics import TopicWatch
-from clickloom_workers.reading.layouts import layout_of
-from clickloom_workers.reading.top_position import TopPosition
 
 SOURCE = "kafka"
-_NEW_IMPRESSIONS = 1000  # a state with fewer is still being set up
 
 
 class Position(NamedTuple):
-    """Where reading resumes. Stored as {topic: {"id": ..., "offsets": {partition: offset}}}."""
+    """Where reading resumes. Stored by topic, and within `offsets` and `read` by partition."""
 
     topic_ids: dict[str, str]
     offsets: dict[Partition, int]
+    fingerprints: Mapping[Partition, Fingerprints] = MappingProxyType({})
 
     @classmethod
     def of(cls, stored: dict[str, Any]) -> Self:
-        offsets = {
-            (topic, int(partition)): offset
-            for topic, each in stored.items()
-            for partition, offset in each["offsets"].items()
-        }
-        return cls({topic: each["id"] for topic, each in stored.items()}, offsets)
+        def by_partition(name: str) -> dict[Partition, Any]:
+            return {
+                (topic, int(partition)): value
+                for topic, each in stored.items()
+                for partition, value in each.get(name, {}).items()
+            }
+
+        ids = {topic: each["id"] for topic, each in stored.items()}
+        read = {at: Fingerprints.of(each) for at, each in by_partition("read").items()}
+        return cls(ids, by_partition("offsets"), read)
 
     def updated(self, newer: "Position") -> "Position":
-        """Offsets in a topic that has been recreated since are dropped."""
+        """What is known of a topic that has been recreated since is dropped."""
         ids = self.topic_ids | newer.topic_ids
         kept = {at: o for at, o in self.offsets.items() if ids[at[0]] == self.topic_ids[at[0]]}
-        return Position(ids, kept | newer.offsets)
+        read = {
+            at: each
+            for at, each in self.fingerprints.items()
+            if at in kept and at not in newer.offsets
+        }
+        return Position(ids, kept | newer.offsets, {**read, **newer.fingerprints})
 
     def stored(self) -> dict[str, Any]:
+        read = {at: list(map(list, each)) for at, each in self.fingerprints.items()}
         return {
             topic: {
                 "id": topic_id,
                 "offsets": {str(at[1]): o for at, o in self.offsets.items() if at[0] == topic},
+                "read": {str(at[1]): each for at, each in read.items() if at[0] == topic},
             }
             for topic, topic_id in self.topic_ids.items()
         }
@@ -62,18 +71,12 @@ class KafkaSource:
         self, settings: Settings, manifest: Manifest, format: str | None, reset_offsets: bool
     ) -> None:
         self._kafka = kafka = settings.kafka
-        self._letters = (
-            open_producer(kafka, {"message.timeout.ms": 0}) if kafka.dead_letter_topic else None
-        )
+        self._letters = DeadLetterTopic(kafka)
         self._stored = manifest.sources.get(SOURCE, {})
         self._start = Position.of({} if reset_offsets else self._stored)
         self._topics = TopicWatch(open_admin(kafka), kafka.topics, self._start.topic_ids)
         self._consumer = open_consumer(kafka, kafka.group_id)
         self._reader = TopicReader(self._consumer, settings, format)
-        self._top, self._counted = (
-            TopPosition(settings, layout_of(settings, format)),
-            manifest.tallies.impressions,
-        )
         self._watermark = Watermark(settings.join.lateness.us, manifest.newest_us, time.time())
 
     def batches(self, stop: Event, until_caught_up: bool) -> Iterator[Batch]:
@@ -82,18 +85,19 @@ class KafkaSource:
         while not stop.is_set():
             self._take_up_partitions()
             self._reader.fetch()
-            batch, marks = self._reader.release(), list(self._reader.marks.values())
-            self._check_positions(batch)
-            stored = self._start.updated(Position(self._topics.ids, self._reader.offsets)).stored()
+            batch = self._reader.release(stop_at_end=until_caught_up)
+            marks = list(self._reader.marks.values())
+            reached = Position(self._topics.ids, self._reader.offsets, self._reader.fingerprints)
+            stored = self._start.updated(reached).stored()
             if stored != self._stored:
                 batch, self._stored = replace(batch, progress={SOURCE: stored}), stored
-            if self._letters is not None:  # before the commit, so after a crash they may repeat
-                deliver(self._letters, dead_letter_messages(self._kafka, batch.rejects), stop)
+            self._letters.send(batch.rejects, stop)
             if self._topics.found_all:
                 batch = replace(batch, watermark_us=self._watermark.time_us(marks, time.time()))
             unread = self._reader.lag + sum(mark.held for mark in marks)
             was_level, is_level = is_level, unread <= len(batch.events)
-            yield replace(batch, is_live=was_level and is_level)  # so not a backlog's last batch
+            # Twice level, so that a backlog's last batch is not live.
+            yield from replace(batch, is_live=was_level and is_level).parts()
             finished = self._topics.found_all and not any(m.behind or m.held for m in marks)
             if until_caught_up and finished:
                 return
@@ -106,20 +110,11 @@ class KafkaSource:
             self._consumer.commit(offsets=listed, asynchronous=True)
 
     def close(self) -> None:
-        close_soon(self._consumer)
-
-    def _check_positions(self, batch: Batch) -> None:
-        """A wrong position cannot be mended by a replay, which would be dropped as a duplicate."""
-        if self._counted < _NEW_IMPRESSIONS:
-            self._counted += int((batch.events["position"].to_numpy() > 0).sum())
-            self._top.note(batch.events, batch.rejects)
-            topic = f"Topic {self._kafka.impressions_topic}"
-            if doubt := self._top.doubt_about_one(topic) or self._top.doubt_about_zero(topic):
-                raise ClickloomError(f"{doubt} If some were counted wrongly, remove the state too.")
+        self._reader.close()
 
     def _take_up_partitions(self) -> None:
         self._topics.refresh()
         for partition in self._topics.partitions - set(self._reader.marks):
             offset = self._start.offsets.get(partition, OFFSET_BEGINNING)
-            self._reader.start(partition, offset)
+            self._reader.start(partition, offset, self._start.fingerprints.get(partition))
             self._consumer.incremental_assign([TopicPartition(*partition, offset)])

@@ -11,10 +11,10 @@ from clickloom_featurestore.families import AD_FIELDS
 from clickloom_featurestore.settings import Settings
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
-from clickloom_workers.events import REJECT_SCHEMA, Kind, event_schema
+from clickloom_workers.events import REJECT_SCHEMA, Kind, event_schema, text_bytes
 from clickloom_workers.reading.faults import Fault, Faults, quoted
 from clickloom_workers.reading.layouts import Layout, fold
-from clickloom_workers.reading.limits import MAX_ADS, MAX_POSITION, MAX_TEXT_BYTES
+from clickloom_workers.reading.limits import MAX_ADS, MAX_EVENT_BYTES, MAX_POSITION, MAX_TEXT_BYTES
 from clickloom_workers.reading.records import Columns, Records
 from clickloom_workers.reading.texts import coded, given, hashes, tidy
 from clickloom_workers.reading.times import AMBIGUOUS, UNREADABLE, TimeReader
@@ -112,6 +112,7 @@ class Decoder:
         if (kinds == _REQUEST).any():
             rows, kinds = self._spread_requests(rows, kinds, counts, dict(records.ads))
 
+        self._limit_text(rows, kinds)
         times = self._times(rows, kinds)
         positions = self._positions(rows, kinds)
         labels = self._labels(rows, kinds, labelled)
@@ -174,6 +175,14 @@ class Decoder:
         spread = _Rows(columns, rows.numbers[source], rows.faults)
         spread.ordinals = np.where(requests[source], within + 1, 0)
         return spread, np.where(requests, Kind.IMPRESSION, kinds)[source]
+
+    def _limit_text(self, rows: _Rows, kinds: Array) -> None:
+        if len(rows.columns) * MAX_TEXT_BYTES > MAX_EVENT_BYTES:
+            over = text_bytes(pl.DataFrame(rows.columns)) > MAX_EVENT_BYTES
+            detail = (
+                f"its fields hold more than the limit of {MAX_EVENT_BYTES >> 10} KiB. Cut them."
+            )
+            rows.reject(over & (kinds != _IGNORED), "text too long", detail)
 
     def _times(self, rows: _Rows, kinds: Array) -> Array:
         dated = rows.has("timestamp")

@@ -73,8 +73,8 @@ class FileReader:
             offset = self.lines
             self.lines += records.span
             self.records += len(records.numbers) + len(records.faults)
-            if self.lines > first:
-                yield self._chunk(records, offset, name_rows, bytes_read)
+            for part in records.parts() if self.lines > first else ():
+                yield self._chunk(part, offset, name_rows, bytes_read)
             if self.causes.total() == self.records >= _HOPELESS_RECORDS:
                 return
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
-from itertools import groupby
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
 from clickloom_models.units import datetime_of
-from clickloom_workers.events import Batch, Kind, batch_limit, event_schema
+from clickloom_workers.events import Batch, Kind, batch_limit, event_schema, slices
 from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.file_reader import Chunk, FileReader
 from clickloom_workers.reading.inputs import find_inputs
@@ -100,7 +100,7 @@ class FileSource:
         # Batches pace the embedding, so later clicks must have no say in their size.
         size = min(max(self._non_clicks // 32, MIN_BATCH_EVENTS), batch_limit(self._settings))
         nulls = no_events.clear(min(size, left))
-        for events in self._sorter.batches(size):
+        for events in chain.from_iterable(map(slices, self._sorter.batches(size))):
             left -= events.height
             yield Batch(
                 pl.DataFrame(

@@ -23,6 +23,7 @@ class DecodedMessages(Batch):
 
     rejected_at: Array
     ignored_at: Array
+    count: int  # of the messages that were decoded
 
 
 class MessageDecoder:
@@ -39,9 +40,11 @@ class MessageDecoder:
         """The events have one more column, `record`: the index of their message in `values`.
 
         `place` names a message by that index. `default_kind` is for records with no type.
+        Only the first `count` messages are decoded, if more would expand past `BATCH_BYTES`.
         """
         lines = [value.replace(b"\n", b" ") if value else b"" for value in values]
-        records = self._reader.read(b"\n".join([*lines, b""]))
+        records = next(self._reader.read(b"\n".join([*lines, b""])).parts())
+        values = values[: records.span]
         decoded = self._decoder.decode(
             records, lambda numbers: [place(number) for number in numbers.tolist()], default_kind
         )
@@ -60,4 +63,5 @@ class MessageDecoder:
             len(ignored),
             rejected_at=np.array(sorted(faults), np.int64),
             ignored_at=np.array(ignored, np.int64),
+            count=len(values),
         )

@@ -28,15 +28,6 @@ class TopPosition:
         """The rows that are not rejected would be read, each one position too high."""
         return self._assumed == 1 and self._zeros > 1 and 2 * self._zeros > self._at_top
 
-    def doubt_about_one(self, source: str) -> str | None:
-        """For a stream, which a few bad records must not stop."""
-        if self._zeros < _TELLING_IMPRESSIONS or not self.seems_zero():
-            return None
-        return (
-            f"{source} has {self._zeros:,} impressions at position 0, and 1 is taken for the top. "
-            "Set input.first_position to 0 or to 1."
-        )
-
     def doubt_about_zero(self, source: str) -> str | None:
         """Where a format's positions are taken to start at 0, each may be read one too deep."""
         if self._assumed != 0 or self._at_top or self._below_top < _TELLING_IMPRESSIONS:

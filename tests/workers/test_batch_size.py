@@ -1,0 +1,55 @@
+"""Requests whose ads each inherit long texts."""
+
+import polars as pl
+import pytest
+
+from clickloom_workers.jobs.ingest import ingest
+from clickloom_workers.pipeline import Pipeline
+from tests.conftest import write_lines
+from tests.workers.kafka.streams import START_S, Stream
+
+_MOST_BYTES = 64 << 20
+
+
+def requests(count, text_bytes):
+    texts = {"query": "q" * text_bytes, "title": "t" * text_bytes}
+    ads = [f"a{number}" for number in range(2000)]
+    for number in range(count):
+        yield {"timestamp": START_S + number, "request_id": number, "ads": ads} | texts
+        yield {"timestamp": "never", "request_id": number, "ads": ["a"]}
+
+
+@pytest.fixture
+def sizes(monkeypatch):
+    """The text of each batch that the pipeline is given."""
+    sizes, process = [], Pipeline.process
+
+    def measured(self, batch, **options):
+        lengths = batch.events.select(pl.col("query", "title").str.len_bytes().cast(pl.Int64).sum())
+        sizes.append(sum(lengths.row(0)))
+        process(self, batch, **options)
+
+    monkeypatch.setattr(Pipeline, "process", measured)
+    return sizes
+
+
+@pytest.mark.parametrize("source", ["file", "worker", "cluster"])
+@pytest.mark.parametrize(("count", "text_bytes"), [(5, 32_000), (25, 2000)])
+def test_batch_is_bounded_by_what_it_expands_to(
+    request, make_project, tmp_path, sizes, source, count, text_bytes
+):
+    records = list(requests(count, text_bytes))
+    if source == "file":
+        project = make_project({"join.memory": "256MiB"})
+        ingest(project, [write_lines(tmp_path / "requests.jsonl", records)])
+    else:
+        broker = request.getfixturevalue("broker")
+        stream = Stream(broker, tmp_path, is_cluster=source == "cluster", partitions=2)
+        stream.set({"join.memory": "256MiB"})
+        stream.send(records[::2], partition=0)
+        stream.send(records[1::2], partition=1)
+        stream.read_until(lambda t: (t.impressions, t.rejected) == (2000 * count, count))
+        project = stream.project
+    tallies = project.manifest().tallies
+    assert (tallies.impressions, tallies.rejected, tallies.duplicates) == (2000 * count, count, 0)
+    assert sum(sizes) == 2000 * count * 2 * text_bytes and max(sizes) <= _MOST_BYTES
