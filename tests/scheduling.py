@@ -4,6 +4,7 @@ import pytest
 
 # A folder's tests share fixtures, so they stay together. In these, each file stands alone.
 _LOOSE = {"tests", "tests/featurestore", "tests/workers", "tests/workers/cluster"}
+_ALONE = {"tests/workers/upkeep/test_damage.py"}
 # The first three start together, and share few kernels to compile. The longest follow.
 _FIRST = [
     "tests/models/embedding",
@@ -11,6 +12,7 @@ _FIRST = [
     "tests/infra",
     "tests/workers/reading",
     "tests/manual",
+    "tests/workers/upkeep/test_damage.py",
     "tests/featurestore/feast_plugin",
     "tests/workers/cluster/test_cluster.py",
     "tests/workers/cluster/test_sharing.py",
@@ -29,7 +31,8 @@ _FIRST = [
 
 def _group(item):
     file = item.path.relative_to(item.config.rootpath)
-    return (file if file.parent.as_posix() in _LOOSE else file.parent).as_posix()
+    is_loose = file.parent.as_posix() in _LOOSE or file.as_posix() in _ALONE
+    return (file if is_loose else file.parent).as_posix()
 
 
 @pytest.hookimpl(tryfirst=True)  # before xdist reads the marks

@@ -13,7 +13,7 @@ from clickloom_models.hashing import combine
 from clickloom_models.jit import Array, kernel, step
 
 COUNTER = cell_dtype(("impressions", "<f8"), ("clicks", "<f8"), ("era", "<i4"))
-CLOCK_KEY = np.uint64(0x5DEECE66D0C10C4B)  # its `impressions` is the newest event time applied
+CLOCK_KEY = np.uint64(0x5DEECE66D0C10C4B)  # its `impressions` is the stream's time
 
 # Row 0 is the family of no fields: its one key counts everything, and gives the position rates.
 FAMILY = np.dtype(

@@ -89,10 +89,18 @@ def _run(
 class Counters:
     def __init__(self, layout: CounterLayout, store: CellStore) -> None:
         self.layout, self.store = layout, store
-        self._cells = store.table.cells.view(COUNTER)
         # A chunk must fit even if every key in it comes from disk with every slot in use.
         worst_case = 2 * len(layout.families) * len(layout.positions)
-        self._chunk = int(np.clip(len(self._cells) // worst_case, 1, _CHUNK_STEPS))
+        self._chunk = int(np.clip(len(store.table.cells) // worst_case, 1, _CHUNK_STEPS))
+
+    @property
+    def _cells(self) -> Array:
+        return self.store.table.cells.view(COUNTER)
+
+    @property
+    def clock_us(self) -> int:
+        at = self.store.reserve(np.array([CLOCK_KEY]), np.full(1, ANY_SLOT, np.uint8))[0]
+        return int(self._cells["impressions"][at]) if at >= 0 else 0
 
     def advance_clock(self, time_us: int) -> None:
         """Online reads decay to the clock, so move it before counting later events."""
@@ -108,13 +116,13 @@ class Counters:
         layout, reads = self.layout, int(np.count_nonzero(steps.kinds == READ))
         out, rates = np.empty((len(layout.names), reads)), np.empty((reads, len(layout.positions)))
         slots = np.where(steps.kinds == READ, np.uint8(ANY_SLOT), steps.slots)
-        read = 0
+        cells, read = self._cells, 0
         for start in range(0, len(steps), self._chunk):
             part = slice(start, start + self._chunk)
             keys = layout.keys(steps.hashes[:, part])
             rows = self.store.reserve(keys.ravel(), np.tile(slots[part], len(keys)))
             read = _run(
-                self._cells,
+                cells,
                 self.store.table.versions,
                 layout.families,
                 rows.reshape(keys.shape),

@@ -13,7 +13,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from clickloom_featurestore.ahead import ahead
-from clickloom_featurestore.cells.disk import DATABASE, clone_cells
+from clickloom_featurestore.cells.disk import clone_cells
 from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.counters import CLICK, IMPRESSION, READ, Counters, Steps
@@ -23,6 +23,7 @@ from clickloom_featurestore.log.manifest import Table
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.rocks import DATABASE
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
@@ -132,6 +133,7 @@ class History:
         memory = self.project.settings.counters.memory.bytes
         is_new, base = not (folder / DATABASE).exists(), self.log.manifest.base
         if is_new and base:
+            base.check(self.log.folder)
             clone_cells(self.log.folder / base.folder, folder)
         with CellStore(folder, memory, most_cells=most_cells, scratch=not keep) as cells:
             self.require(counted_us := cells.position.get("time_us", -END_OF_TIME_US))

@@ -47,8 +47,8 @@ class InputSettings(Section, frozen=True):
     ] = "refuse"
     max_gap: Annotated[
         Duration,
-        Meta(description='How far past the rest of its files a few rows may be stamped; or "none"'),
-    ] = Duration("7d")
+        Meta(description='Impressions this far past the rest are outliers, if few; or "none"'),
+    ] = Duration("6h")
 
     def __post_init__(self) -> None:
         try:

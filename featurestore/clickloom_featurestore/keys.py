@@ -10,6 +10,7 @@ from clickloom_models.text.normalize import normalize_column
 
 _AGE_BANDS = {18: "0-17", 25: "18-24", 35: "25-34", 45: "35-44", 55: "45-54", 65: "55-64"}
 _OLDEST_BAND = "65+"
+_COPIED_BYTES = 64 << 20  # rows may share one text, yet hashing copies it for each
 
 
 def as_text(value: object) -> str:
@@ -26,6 +27,9 @@ def hash_text(text: str) -> np.uint64:
 
 
 def hash_column(column: pl.Series) -> Array:
+    if len(column) > 1 and column.estimated_size() > _COPIED_BYTES:
+        halves = column[: len(column) // 2], column[len(column) // 2 :]
+        return np.concatenate([hash_column(half) for half in halves])
     return hash_strings(Strings.of_column(column))
 
 

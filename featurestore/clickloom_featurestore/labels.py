@@ -2,9 +2,11 @@
 
 import msgspec
 
-from clickloom_featurestore.durable import read_hint, write_record
-from clickloom_featurestore.log.manifest import Manifest
+from clickloom_featurestore.damage import REBUILD, DamageError
+from clickloom_featurestore.durable import read_hint, read_record, write_record
+from clickloom_featurestore.log.manifest import CLICKS, IMPRESSIONS, Manifest, read_manifest
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.swap import finish_swap
 
 FORMAT = 1
 _FILE = "labels.json"
@@ -37,18 +39,28 @@ def click_outage(labels: Labels, manifest: Manifest) -> Stretch | None:
     if (stretch := labels.outage) is None:
         return None
     shown_us, clicked_us = (
-        max((segment.max_us for segment in manifest.table(table).segments), default=0)
-        for table in ("impressions", "clicks")
+        max((min(s.max_us, manifest.newest_us) for s in manifest.table(table).segments), default=0)
+        for table in (IMPRESSIONS, CLICKS)
     )
     return None if shown_us - _LAST_MINUTES_US < stretch.start_us <= clicked_us else stretch
 
 
 def read_labels(project: Project) -> Labels:
-    """As the writer last saw them. Read this before opening the log, which is then no older.
+    """As the writer last saw them. Read this before opening the log, which is then no older."""
+    path = project.state / _FILE
+    if labels := read_record(path, Labels, FORMAT, REBUILD):
+        return labels
+    finish_swap(project.state)
+    manifest = read_manifest(project.log)  # from format 2 on, the file precedes the first commit
+    if manifest.format > 1 and manifest.tables and not path.exists():
+        raise DamageError(path, "it is missing", REBUILD)
+    return read_record(path, Labels, FORMAT, REBUILD) or Labels()
 
-    Without a readable file no window counts as closed, until the next writer derives it again.
-    """
-    return read_hint(project.state / _FILE, Labels, FORMAT) or Labels()
+
+def ensure_labels(project: Project) -> None:
+    """A writer derives them all again, so it replaces a file that is missing or damaged."""
+    if read_hint(project.state / _FILE, Labels, FORMAT) is None:
+        write_labels(project, Labels())
 
 
 def write_labels(project: Project, labels: Labels) -> None:

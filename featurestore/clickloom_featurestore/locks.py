@@ -2,7 +2,7 @@
 
 import fcntl
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -17,8 +17,9 @@ def try_lock(file: BinaryIO, kind: int) -> bool:
 
 def is_locked(path: Path) -> bool:
     """Whether anyone holds the file's exclusive lock."""
-    with path.open("rb") as file:
+    with suppress(FileNotFoundError), path.open("rb") as file:
         return not try_lock(file, fcntl.LOCK_SH)
+    return False
 
 
 @contextmanager
@@ -38,6 +39,8 @@ def exclusive(path: Path) -> Iterator[None]:
 
 @contextmanager
 def shared(path: Path) -> Iterator[None]:
-    with path.open("rb") as file:
-        fcntl.flock(file, fcntl.LOCK_SH)
+    """It needs no right to write. With no such file, no writer has come to exclude."""
+    with ExitStack() as held:
+        with suppress(FileNotFoundError):
+            fcntl.flock(held.enter_context(path.open("rb")), fcntl.LOCK_SH)
         yield

@@ -14,7 +14,7 @@ from pathlib import Path
 from clickloom_featurestore import matrix_file, matrix_snapshots
 from clickloom_featurestore.locks import try_lock
 from clickloom_featurestore.matrix_file import MatrixFile, check_shape
-from clickloom_featurestore.matrix_snapshots import list_snapshots
+from clickloom_featurestore.matrix_index import list_snapshots, update_index
 from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.options import TOKENIZER_VERSION, EmbeddingOptions
 from clickloom_models.embedding.state import PER_WORD, State, layout
@@ -70,8 +70,9 @@ class MatrixWriter:
             raise
 
     def _start(self, options: EmbeddingOptions) -> None:
+        update_index(self._folder)
         snapshots = list_snapshots(self._folder)
-        saved = snapshots[-1].read() if snapshots else None
+        saved = matrix_snapshots.read(snapshots[-1]) if snapshots else None
         if saved:
             check_shape(saved.shape, options.shape(), self._folder)
         draft = self._folder / ".live.draft"
@@ -92,6 +93,13 @@ class MatrixWriter:
         draft.replace(self._folder / _LIVE)
         self._lock.write(b"+")
         self._saved_at, self._unsaved = time.monotonic(), not saved and len(self.model) > 0
+
+    def rewind(self, time_us: int) -> None:
+        """Unlearn what came after this moment, by starting again from a snapshot before it."""
+        later = [each for each in list_snapshots(self._folder) if each.trained_until_us > time_us]
+        update_index(self._folder, dropped=later)
+        with self._file:
+            self._start(self.model.options)
 
     def _allocate(self, name: str, first: int, last: int) -> None:
         """Write the zeros out: a full disk is an error here, but SIGBUS through the mapping."""
@@ -213,5 +221,5 @@ class MatrixReader:
         for snapshot in reversed(list_snapshots(self._folder)):
             if snapshot.trained_until_us < time_us:
                 with suppress(FileNotFoundError):  # the writer has just thinned it out
-                    return snapshot.vectors()
+                    return matrix_snapshots.vectors(snapshot)
         return None

@@ -10,17 +10,15 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
+from clickloom_featurestore.damage import REBUILD, DamageError
 from clickloom_featurestore.durable import decode_record
+from clickloom_featurestore.matrix_index import ALIGNMENT
 from clickloom_models.embedding.state import Layout
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 
 FORMAT = 1
 _PAGE = 4096
-_REMEDY = (
-    "It is not a readable embedding matrix. Delete it: training resumes from the snapshot "
-    "before it, or from the log."
-)
 
 
 class _Head(msgspec.Struct):
@@ -40,7 +38,7 @@ def _place(layout: Layout) -> tuple[dict[str, int], int]:
     offsets, size = {}, _PAGE
     for name, (dtype, shape) in layout.items():
         offsets[name] = size
-        size += -(-math.prod(shape) * np.dtype(dtype).itemsize // 64) * 64
+        size += -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
     return offsets, size
 
 
@@ -63,7 +61,7 @@ def write(path: Path, shape: dict[str, Any], arrays: dict[str, Array]) -> None:
 
 def map_file(file: BinaryIO) -> MatrixFile:
     """Map an open file, for writing if it was opened so. The arrays outlive `file`."""
-    head = decode_record(os.pread(file.fileno(), _PAGE, 0), _Head, FORMAT, file.name, _REMEDY)
+    head = decode_record(os.pread(file.fileno(), _PAGE, 0), _Head, FORMAT, file.name, REBUILD)
     try:
         offsets, size = _place(head.layout)
         access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
@@ -74,7 +72,7 @@ def map_file(file: BinaryIO) -> MatrixFile:
         }
         return MatrixFile(head.shape, arrays, offsets)
     except (ValueError, TypeError) as error:
-        raise ClickloomError(f"{file.name} is damaged ({error}). {_REMEDY}") from error
+        raise DamageError(file.name, str(error), REBUILD) from error
 
 
 def check_shape(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:
@@ -82,5 +80,5 @@ def check_shape(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> 
         if found.get(name) != value:
             raise ClickloomError(
                 f"The embedding in {folder} was trained with {name} = {found.get(name)!r}, "
-                f"not {value!r}. Change it back, or delete that folder to train afresh."
+                f"not {value!r}. Change it back, or run `clickloom rebuild --embedding`."
             )

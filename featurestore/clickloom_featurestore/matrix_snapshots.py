@@ -1,13 +1,14 @@
 """Durable copies of the matrix: what a writer restarts from, and what past rows are scored with."""
 
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from clickloom_featurestore import matrix_file
+from clickloom_featurestore.checksums import append_trailer
 from clickloom_featurestore.durable import sync
 from clickloom_featurestore.matrix_file import MatrixFile
+from clickloom_featurestore.matrix_index import Snapshot, list_snapshots, update_index
 from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.options import TOKENIZER_VERSION
 from clickloom_models.embedding.state import PER_WORD, State, power_of_two
@@ -18,32 +19,21 @@ from clickloom_models.jit import Array
 KEPT = 12
 
 
-class Snapshot(NamedTuple):
-    trained_until_us: int
-    path: Path
-
-    def read(self) -> MatrixFile:
-        with self.path.open("rb") as file:
-            return matrix_file.map_file(file)
-
-    def vectors(self) -> WordVectors:
-        saved = self.read()
-        matrix_file.check_shape(saved.shape, {"tokenizer": TOKENIZER_VERSION}, self.path.parent)
-        arrays = saved.arrays
-        words = arrays["words"].copy()
-        buckets, links = (
-            np.zeros(power_of_two(len(words)), np.int32),
-            np.zeros(len(words), np.int32),
-        )
-        link_all(buckets, links, words)
-        arrays |= {"buckets": buckets, "links": links}
-        return WordVectors(State(*(arrays[name] for name in State._fields)))
+def read(snapshot: Snapshot) -> MatrixFile:
+    snapshot.check()
+    with snapshot.path.open("rb") as file:
+        return matrix_file.map_file(file)
 
 
-def list_snapshots(folder: Path) -> list[Snapshot]:
-    """Oldest first."""
-    paths = (path for path in folder.glob("*.snapshot") if path.stem.isdecimal())
-    return sorted(Snapshot(int(path.stem), path) for path in paths)
+def vectors(snapshot: Snapshot) -> WordVectors:
+    saved = read(snapshot)
+    matrix_file.check_shape(saved.shape, {"tokenizer": TOKENIZER_VERSION}, snapshot.path.parent)
+    arrays = saved.arrays
+    words = arrays["words"].copy()
+    buckets, links = np.zeros(power_of_two(len(words)), np.int32), np.zeros(len(words), np.int32)
+    link_all(buckets, links, words)
+    arrays |= {"buckets": buckets, "links": links}
+    return WordVectors(State(*(arrays[name] for name in State._fields)))
 
 
 def save(folder: Path, model: Embedding, cursor: int) -> Path:
@@ -58,10 +48,11 @@ def save(folder: Path, model: Embedding, cursor: int) -> Path:
     }
     draft = folder / ".snapshot.draft"
     matrix_file.write(draft, model.options.shape(), arrays)
+    append_trailer(draft)
     sync(draft)
-    path = draft.replace(folder / f"{model.trained_until_us:020}.snapshot")
+    path = draft.replace(Snapshot.at(folder, model.trained_until_us).path)
     sync(folder)
-    _thin(folder)
+    update_index(folder, dropped=_missed_least(list_snapshots(folder)))
     return path
 
 
@@ -75,10 +66,11 @@ def restore(saved: MatrixFile, model: Embedding) -> int:
     return int(arrays["cursor"][0])
 
 
-def _thin(folder: Path) -> None:
-    """Drop the snapshots missed least, so that those kept grow sparser with age."""
-    snapshots = list_snapshots(folder)
+def _missed_least(snapshots: list[Snapshot]) -> list[Snapshot]:
+    """The ones to drop, so that those kept grow sparser with age."""
+    dropped = []
     while len(snapshots) > KEPT:
         times = np.array([snapshot.trained_until_us for snapshot in snapshots], np.float64)
         gaps = (times[2:] - times[:-2]) / np.sqrt(times[-1] - times[:-2])
-        snapshots.pop(1 + int(gaps.argmin())).path.unlink(missing_ok=True)
+        dropped.append(snapshots.pop(1 + int(gaps.argmin())))
+    return dropped

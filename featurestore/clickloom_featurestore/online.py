@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
@@ -10,12 +10,13 @@ import polars as pl
 
 from clickloom_featurestore.catalogue.reader import CatalogueReader
 from clickloom_featurestore.cells.reader import CellReader
-from clickloom_featurestore.cells.sharing import shared_folder
+from clickloom_featurestore.cells.signals import shared_folder
 from clickloom_featurestore.families import AD_PART
 from clickloom_featurestore.features import Features, feature_views
 from clickloom_featurestore.keys import hash_fields
 from clickloom_featurestore.live_counters import read_counters
 from clickloom_featurestore.live_model import LiveModel
+from clickloom_featurestore.log.manifest import CATALOGUE_REDO, CLICKS, IMPRESSIONS, read_manifest
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.selection import KEYS, TEXT_FIELDS, Selection
@@ -36,13 +37,18 @@ class OnlineReader:
 
     def __init__(self, project: Project) -> None:
         project.manifest()
+        project.require_matrix()
         shared = shared_folder(project.settings.counters.shared_folder)
         self._everything = Selection.of(project.settings, feature_views(project.settings))
         self.layout, self.names = self._everything.layout, self._everything.names
         self.matrix = MatrixReader(project.matrix)
         self._models_folder, self._models = project.models, dict[int, LiveModel]()
-        self._counters = CellReader(project.counters, shared)
-        self._catalogue = CatalogueReader(project.catalogue, shared)
+        self._counters = CellReader(
+            project.counters, shared, partial(_ends, project, IMPRESSIONS, CLICKS)
+        )
+        self._catalogue = CatalogueReader(
+            project.catalogue, shared, partial(_ends, project, CATALOGUE_REDO)
+        )
 
     @property
     def model(self) -> LiveModel:
@@ -108,6 +114,10 @@ class OnlineReader:
         else:
             query = TextColumn.of(Strings.of(queries))
         return [query, *(words.take(slice(part * rows, (part + 1) * rows)) for part in range(3))]
+
+
+def _ends(project: Project, *tables: str) -> dict[str, int]:
+    return read_manifest(project.log).ends(*tables)
 
 
 def _is_one_text(texts: Sequence[str]) -> bool:

@@ -10,6 +10,7 @@ from tempfile import TemporaryDirectory
 from typing import Self
 
 from clickloom_featurestore.config import load_settings
+from clickloom_featurestore.damage import REBUILD, DamageError
 from clickloom_featurestore.locks import try_exclusive
 from clickloom_featurestore.log.manifest import Manifest, read_manifest
 from clickloom_featurestore.settings import Settings, differing
@@ -66,6 +67,11 @@ class Project:
                 "or run `clickloom rebuild` to recompute it from the log."
             )
         return manifest
+
+    def require_matrix(self) -> None:
+        """Without its folder, every similarity would read as null."""
+        if not self.matrix.exists() and read_manifest(self.log).tables:
+            raise DamageError(self.matrix, "it is missing", REBUILD)
 
     @contextmanager
     def writer_lock(self) -> Iterator[None]:

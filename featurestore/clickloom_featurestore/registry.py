@@ -14,14 +14,16 @@ import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
+from clickloom_featurestore.damage import DamageError
 from clickloom_featurestore.durable import decode_record, sync, write_record
-from clickloom_featurestore.locks import exclusive
+from clickloom_featurestore.locks import exclusive, shared
 from clickloom_models.errors import ClickloomError
 
 if TYPE_CHECKING:
@@ -148,13 +150,12 @@ class Registry:
             elif zlib.crc32(path.read_bytes()) != expected:
                 raise ValueError("it does not match its checksum")
         except Exception as error:  # zipfile and zlib each fail in several ways of their own
-            raise ClickloomError(f"{path} is damaged ({_cause(error)}). {_DROP}") from error
+            raise DamageError(path, _cause(error), _DROP) from error
 
-    def damage(self) -> list[tuple[Path, str]]:
-        """Each damaged or missing file, with its cause."""
-        if not self.folder.exists():
-            return []
-        with exclusive(self.folder / "lock"):  # or a version being pruned would look missing
+    def damage(self) -> list[DamageError]:
+        """One for each damaged or missing file."""
+        lock = self.folder / "lock"  # or a version being pruned would look missing
+        with shared(lock):
             return self._damage()
 
     def repair(self) -> None:
@@ -162,7 +163,7 @@ class Registry:
         if not self.folder.exists():
             return
         with exclusive(self.folder / "lock"):
-            if not (folders := {path.parent for path, _ in self._damage()}):
+            if not (folders := {Path(each.path).parent for each in self._damage()}):
                 return
             index = self.index_from_cards() if self.folder in folders else self.index()
             kept = tuple(each for each in index.versions if self.folder / str(each) not in folders)
@@ -277,26 +278,17 @@ class Registry:
     def _stored_card(self, version: int) -> Card:
         return _read(self._card_file(version), Card, _DROP)
 
-    def _damage(self) -> list[tuple[Path, str]]:
-        found: list[tuple[Path, str]] = []
-
-        @contextmanager
-        def checking(path: Path) -> Iterator[None]:
-            try:
-                yield
-            except ClickloomError as error:
-                if error.__cause__ is None:  # a newer format, which is not damage
-                    raise
-                found.append((path, _cause(error.__cause__)))
-
-        versions = self.stored_versions()
-        with checking(self.folder / "index.json"):
+    def _damage(self) -> list[DamageError]:
+        found, versions = [], self.stored_versions()
+        try:
             versions = self.versions()
-        for version in versions:
-            with checking(self._card_file(version)):
-                self._stored_card(version)
-            with checking(self.model_file(version)):
-                self.verify(version)
+        except DamageError as error:
+            found.append(error)
+        for version, check in product(versions, (self._stored_card, self.verify)):
+            try:
+                check(version)
+            except DamageError as error:
+                found.append(error)
         return found
 
     def _serving(self, version: int, index: Index) -> Index:
@@ -337,7 +329,7 @@ def _read(path: Path, kind: type[_Record], remedy: str) -> _Record:
     try:
         return decode_record(path.read_bytes(), kind, FORMAT, path, remedy)
     except OSError as error:
-        raise ClickloomError(f"{path} is damaged ({_cause(error)}). {remedy}") from error
+        raise DamageError(path, _cause(error), remedy) from error
 
 
 def _cause(error: BaseException) -> str:

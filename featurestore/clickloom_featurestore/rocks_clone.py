@@ -5,16 +5,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from rocksdict import AccessType, Rdict
-
-from clickloom_featurestore.rocks import rocks_options
+from clickloom_featurestore.rocks import open_read_only
 from clickloom_models.errors import ClickloomError
 
 _ATTEMPTS = 200
-
-
-def open_read_only(path: Path) -> Rdict:
-    return Rdict(str(path), rocks_options(), access_type=AccessType.read_only(False))
 
 
 def clone_database(source: Path, target: Path) -> None:

@@ -61,5 +61,5 @@ def finish_swap(state: Path) -> None:
 def _announce(signals: Path) -> None:
     """Tell readers that no table is published, and that the database has changed."""
     with suppress(FileNotFoundError), signals.open("r+b") as file:
-        _, changes = struct.unpack("qq", file.read().ljust(16, b"\0"))
+        _, changes = struct.unpack("qq", file.read(16).ljust(16, b"\0"))
         os.pwrite(file.fileno(), struct.pack("qq", 0, changes + 1), 0)

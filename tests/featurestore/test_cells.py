@@ -6,8 +6,9 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from clickloom_featurestore.cells.disk import FILTER
+from clickloom_featurestore.cells.key_filter import read_filter
 from clickloom_featurestore.cells.reader import CellReader
+from clickloom_featurestore.cells.signals import FILTER
 from clickloom_featurestore.cells.store import MIN_TABLE_BYTES, CellStore
 from clickloom_featurestore.cells.table import SHARD_BITS, toggle_lock
 from clickloom_featurestore.rocks import open_writer
@@ -117,7 +118,7 @@ def test_filter_grows_to_half_the_table_and_is_kept_across_a_restart(tmp_path):
         for stop in range(1000, len(keys) + 1, 1000):
             add(store, keys[stop - 1000 : stop])
             assert len(counts(reader, keys[:stop:50])) == stop // 50
-            sizes.append(path.stat().st_size)
+            sizes.append(read_filter(path).nbytes)
         assert store.cold_reads < len(keys) // 10  # each is a false alarm
     assert (min(sizes), max(sizes)) == (MIN_TABLE_BYTES // 16, MIN_TABLE_BYTES // 2)
     inode = path.stat().st_ino
@@ -161,13 +162,15 @@ def test_reader_sees_whole_rising_counts_while_another_process_writes(tmp_path):
         assert len(list(tmp_path.glob("*.table"))) == 1  # the dead writer's is gone
 
 
-def test_shard_left_locked_is_read_from_disk(tmp_path):
+def test_shard_left_locked_is_an_error_and_not_the_older_value_on_disk(tmp_path):
     with open_store(tmp_path) as store:
         add(store, KEYS[:1])
     with open_store(tmp_path) as store:
         add(store, KEYS[:1])
         store.table.versions[store.reserve(KEYS[:1], np.zeros(1, np.uint8)) >> SHARD_BITS] += 1
-        assert counts(CellReader(tmp_path / "cells", tmp_path), KEYS[:1]) == {(int(KEYS[0]), 0): 1}
+        reader = CellReader(tmp_path / "cells", tmp_path)
+        with pytest.raises(ClickloomError, match="paused in mid-write"):
+            counts(reader, KEYS[:1])
 
 
 def test_failure_folds_nothing(tmp_path):
@@ -184,4 +187,4 @@ def test_reader_that_cannot_see_a_live_table_refuses_to_serve_stale_counts(tmp_p
 
 def test_table_that_cannot_be_reserved_is_refused_at_the_start(tmp_path):
     with pytest.raises(ClickloomError, match="Cannot reserve"):
-        CellStore(tmp_path / "cells", MIN_TABLE_BYTES, shared=tmp_path / "absent")
+        CellStore(tmp_path / "cells", MIN_TABLE_BYTES, shared=tmp_path / "absent").publish()

@@ -10,6 +10,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from clickloom_featurestore import matrix
+from clickloom_featurestore.checksums import TRAILER_BYTES, append_trailer
 from clickloom_featurestore.matrix import MatrixHelper, MatrixReader, MatrixWriter
 from clickloom_featurestore.matrix_snapshots import KEPT
 from clickloom_models.embedding.model import Embedding
@@ -202,7 +203,7 @@ def test_other_settings_or_a_cut_snapshot_are_refused_with_the_remedy(tmp_path):
     with pytest.raises(ClickloomError, match="dimension = 24, not 100"):
         MatrixWriter(tmp_path, EmbeddingOptions())
     path.write_bytes(path.read_bytes()[:5000])
-    with pytest.raises(ClickloomError, match="Delete it"):
+    with pytest.raises(ClickloomError, match="clickloom rebuild"):
         MatrixWriter(tmp_path, OPTIONS)
 
 
@@ -210,6 +211,7 @@ def test_a_snapshot_of_a_newer_format_asks_for_an_upgrade_and_not_for_its_deleti
     with closing(MatrixWriter(tmp_path, OPTIONS)) as writer:
         train(writer)
         path = writer.snapshot()
-    path.write_bytes(path.read_bytes().replace(b'"format":1', b'"format":2', 1))
+    path.write_bytes(path.read_bytes().replace(b'"format":1', b'"format":2', 1)[:-TRAILER_BYTES])
+    append_trailer(path)
     with pytest.raises(ClickloomError, match=r"has format 2.*Upgrade clickloom"):
         MatrixWriter(tmp_path, OPTIONS)

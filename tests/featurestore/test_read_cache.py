@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 from clickloom_featurestore.cells.read_cache import ReadCache
+from clickloom_featurestore.cells.signals import Signals
 from clickloom_featurestore.cells.table import CELL, COLD
 
 
@@ -11,7 +12,7 @@ class Database:
     def __init__(self):
         self.asked, self.offset = [], 0
 
-    def get(self, keys, change):
+    def get(self, keys, change, folds):
         numbers = [int.from_bytes(key, "big") for key in keys]
         self.asked += numbers
         return [np.full(3 * (k % 3), k + self.offset, np.uint64).tobytes() or None for k in numbers]
@@ -19,7 +20,7 @@ class Database:
 
 def read(cache, keys, changes=0):
     cells, counts = np.zeros(2 * len(keys), CELL), np.full(len(keys), COLD)
-    cache.settle(np.array(keys, np.uint64), cells, counts, changes)
+    cache.settle(np.array(keys, np.uint64), cells, counts, Signals(changes=changes))
     return [cells["first"][2 * at :][:count].tolist() for at, count in enumerate(counts)]
 
 

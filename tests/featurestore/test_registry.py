@@ -143,7 +143,7 @@ def test_damage_is_named_and_repaired(registry, publish, file, left, harm):
     HARMS[harm](registry.folder / file)
     with pytest.raises(ClickloomError, match=f"{file} is damaged .*`clickloom rebuild`"):
         registry.card(2), registry.load(2)
-    assert [path for path, _ in registry.damage()] == [registry.folder / file]
+    assert [each.path for each in registry.damage()] == [registry.folder / file]
     registry.repair()
     assert registry.damage() == [] and registry.versions() == registry.stored_versions() == left
     assert reader(registry).current()[0] == left[-1]

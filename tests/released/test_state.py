@@ -5,28 +5,45 @@ simulated events that it was built from, and the answers that it gave when it wa
 """
 
 import json
+import random
+import shutil
 import tarfile
 from pathlib import Path
 
 import pytest
 
+from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.lookup import lookup
+from clickloom_workers.jobs.migrate import migrate_project
 from clickloom_workers.pipeline import open_pipeline
 from clickloom_workers.reading.messages import MessageDecoder
+from clickloom_workers.upkeep.backup import backup, restore
+from clickloom_workers.upkeep.rebuild import rebuild
+from clickloom_workers.upkeep.verify import verify
 from tests.conftest import read_events, write_lines
+from tests.harm import harm
 from tests.processes import run
 from tests.reference import Reference
-from tests.verify import assert_counters_match, assert_history_matches, assert_log_matches
+from tests.verify import (
+    assert_counters_match,
+    assert_history_matches,
+    assert_log_matches,
+    logged_impressions,
+)
+
+
+def unpacked(name, folder):
+    with tarfile.open(Path(__file__).with_name(f"{name}.tar.xz")) as archive:
+        archive.extractall(folder, filter="data")
+    return Project.open(folder)
 
 
 @pytest.fixture(params=["format-1", "format-1-by-0.2.0"])
 def project(request, tmp_path):
-    with tarfile.open(Path(__file__).with_name(f"{request.param}.tar.xz")) as archive:
-        archive.extractall(tmp_path, filter="data")
-    return Project.open(tmp_path)
+    return unpacked(request.param, tmp_path)
 
 
 def test_matrix_and_model_give_the_answers_that_they_gave(project):
@@ -80,3 +97,61 @@ def test_state_of_a_newer_format_is_refused_untouched(project, command):
     finished = run(["clickloom", *command.split()], cwd=project.folder)
     assert finished.returncode == 1 and "has format 1000" in finished.stderr
     assert contents() == before
+
+
+def test_migration_keeps_every_answer_and_gives_each_file_a_checksum(project, tmp_path):
+    asked = json.loads((project.folder / "answers.json").read_text())["asked"]
+    before, rows = lookup(project, asked), logged_impressions(project)
+    assert not verify(project)
+    migrated = run(["clickloom", "migrate", "--json"], cwd=project.folder)
+    assert json.loads(migrated.stdout) == {"from_format": 1, "format": 2}
+    assert lookup(project, asked) == before and logged_impressions(project).equals(rows)
+    assert not verify(project)
+    paths = max(project.log.glob("impressions-*")), max(project.matrix.glob("*.snapshot"))
+    for path in paths:
+        harm(path, "one bit", random.Random(0))
+    assert [fault.path for fault in verify(project)] == list(paths)
+
+
+def test_migration_that_fails_before_its_commit_leaves_format_1(project, monkeypatch):
+    def fail(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(LogWriter, "commit", fail)
+        migrate_project(project)
+    reference = Reference(read_events(project.folder / "events.jsonl"), project.settings)
+    assert_counters_match(project, reference)
+    assert migrate_project(project) == (1, 2)
+    assert_log_matches(project, reference)
+    assert_counters_match(project, reference)
+
+
+def test_its_backup_restores(project, tmp_path_factory):
+    backup(project, vault := tmp_path_factory.mktemp("vault"))
+    assert project.manifest().format == 1
+    shutil.rmtree(project.state)
+    restore(project, vault)
+    events = read_events(project.folder / "events.jsonl")
+    assert_counters_match(project, Reference(events, project.settings))
+
+
+@pytest.mark.parametrize("mend", [migrate_project, rebuild])
+def test_state_that_an_outlier_spoiled_is_mended(mend, tmp_path):
+    """0.2.0 read half of the events, two impressions stamped months later, and the other half."""
+    project = unpacked("format-1-spoiled", tmp_path)
+    *events, _, _ = read_events(tmp_path / "events.jsonl")
+    assert lookup(project, {"ad_id": events[-1]["ad_id"]}).features["ad_impressions"] < 0.01
+    mend(project)
+    assert_counters_match(project, reference := Reference(events, project.settings))
+    assert MatrixReader(project.matrix).trained_until_us <= reference.newest_us
+    if mend is rebuild:
+        assert logged_impressions(project).tail(100)["cosine_title"].count() > 50
+
+
+def test_its_orphan_clicks_outlast_a_rebuild_of_the_ledger(tmp_path):
+    project = unpacked("format-1-spoiled", tmp_path)
+    migrate_project(project)
+    shutil.rmtree(project.ledger)
+    rebuild(project)
+    assert ingest(project, [tmp_path / "awaited.jsonl"]).added.clicks == 1

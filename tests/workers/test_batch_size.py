@@ -3,6 +3,8 @@
 import polars as pl
 import pytest
 
+from clickloom_featurestore.history import open_history
+from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.pipeline import Pipeline
 from tests.conftest import write_lines
@@ -53,3 +55,12 @@ def test_batch_is_bounded_by_what_it_expands_to(
     tallies = project.manifest().tallies
     assert (tallies.impressions, tallies.rejected, tallies.duplicates) == (2000 * count, count, 0)
     assert sum(sizes) == 2000 * count * 2 * text_bytes and max(sizes) <= _MOST_BYTES
+
+
+def test_later_steps_read_long_rows_a_few_at_a_time(make_project, tmp_path):
+    ingest(project := make_project(), [write_lines(tmp_path / "long.jsonl", requests(4, 32_000))])
+    with open_history(project) as history:
+        replayed = [span.impressions for span in history.spans(())]
+        recovered = list(history.log.batches(IMPRESSIONS, 0, 1 << 16))
+    for parts in (replayed, recovered):
+        assert sum(map(len, parts)) == 8000 and max(map(len, parts)) <= 2000  # one request

@@ -1,15 +1,21 @@
 """Real processes, killed at seeded random moments."""
 
+import os
 import random
 import shutil
+import signal
 import time
+from contextlib import suppress
+from functools import partial
 
+import psutil
 import pytest
 
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
+from clickloom_workers.upkeep.verify import verify
 from tests.conftest import clickloom, new_project, read_events, wait_until
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.reference import Reference
@@ -81,6 +87,33 @@ def test_worker_killed_again_and_again_ends_like_an_undisturbed_run(
     assert project.manifest().tallies == tallies
     assert_log_matches(project, reference)
     assert_counters_match(project, reference)
+
+
+def flushing_child(process):
+    """The id of the child process that is writing a flush, if there is one."""
+    for child in psutil.Process(process.pid).children():
+        with suppress(psutil.Error):
+            if any("counters/fold-" in word for word in child.cmdline()):
+                return child.pid
+    return None
+
+
+def test_kills_while_a_child_process_writes_a_flush_lose_nothing(make_project, start, tmp_path):
+    """Only a flush of over 2**18 keys is left to a child, so this needs a table of over 32 MiB."""
+    write_events(Market(100_000, seed=5), path := tmp_path / "events.jsonl")
+    project = make_project({"counters.memory": "33MiB"})
+    for victims in ("child", "writer", "both"):
+        process = start(project.folder, "ingest", path)
+        child = wait_until(partial(flushing_child, process), every_s=0.005)
+        if victims != "child":
+            process.kill()
+        if victims != "writer":  # else it lives on, and finishes a file that nobody takes
+            os.kill(child, signal.SIGKILL)
+        assert process.wait() != 0
+        assert counted(project) and not any(project.counters.glob("rocksdb/*.sst"))
+    clickloom(project.folder, "ingest", path)
+    assert counted(project) == 100_000 and not verify(project)
+    assert_counters_match(project, Reference(read_events(path), project.settings))
 
 
 def test_file_ingested_twice_counts_once(make_project, market_file, tmp_path):

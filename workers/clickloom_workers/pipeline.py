@@ -21,7 +21,7 @@ import polars as pl
 from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.log.manifest import Manifest, Tallies
 from clickloom_featurestore.log.reader import END_OF_TIME_US
-from clickloom_featurestore.log.tables import CATALOGUE, CLICKS, DEAD_LETTERS, IMPRESSIONS
+from clickloom_featurestore.log.tables import CLICKS, DEAD_LETTERS, FORGOTTEN, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
@@ -30,6 +30,8 @@ from clickloom_workers.events import Batch, batch_limit
 from clickloom_workers.stages.embed import Embed
 from clickloom_workers.stages.join import Join
 from clickloom_workers.stages.store import Store
+from clickloom_workers.upkeep.letter_users import are_theirs
+from clickloom_workers.upkeep.migrate import migrate
 from clickloom_workers.upkeep.retention import Retention
 
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
@@ -75,14 +77,20 @@ class Pipeline:
         project.manifest()
         self._limit = batch_limit(project.settings)
         self._writer = resources.enter_context(LogWriter(project.log, project.settings.shape()))
+        migrate(project, self._writer)
+        self._settings = project.settings
+        self._forgotten = self._writer.log.scan(FORGOTTEN).collect()["user"].to_numpy()
         self._join = Join(project, self._writer, resources, most_events)
+        if self._join.clock.time_us != self.manifest.newest_us:  # by the clock, or a new setting
+            self._writer.amend(newest_us=self._join.clock.time_us)
+            self._writer.flush()
         self._store = Store(project, resources, most_events)
         self._embed = embed(project, resources)
+        self._embed.rewind(self.manifest.newest_us)
         self._storing, self._learning = _Lane("store", resources), _Lane("embed", resources)
         self._lesson_s = 0.0
         self._put_off_us: int | None = None  # a watermark that the embedding has not been given
-        stores = *self._join.stores, self._store.cells
-        self._retention = Retention(project, self._writer, *stores, self.drain)
+        self._retention = Retention(project, self._writer, lambda: self.stores, self.drain)
         resources.callback(self._retention.close)
 
     @property
@@ -94,6 +102,11 @@ class Pipeline:
         ledger, catalogue = self._join.stores
         return {"ledger": ledger, "catalogue": catalogue, "counters": self._store.cells}
 
+    def publish(self) -> None:
+        """Let readers see each commit from now on."""
+        for store in self.stores.values():
+            store.publish()
+
     def process(self, batch: Batch, on_joined: Callable[[], object] = lambda: None) -> None:
         """Commit a batch. An empty one only lets time pass."""
         events, limit = batch.events, self._limit
@@ -104,7 +117,7 @@ class Pipeline:
         while len(events) > limit:
             self._commit(Batch(events.head(limit)), events.head(limit), on_joined)
             events = events.slice(limit)
-        if batch.progress or not batch.is_empty:
+        if batch.progress or not batch.is_empty or self._has_time_passed():
             self._commit(batch, events, on_joined)
         else:
             self._storing.start(self._store.cells.fold_if_due)
@@ -125,10 +138,22 @@ class Pipeline:
         self._storing.wait()
         self._learning.wait()
 
+    def _has_time_passed(self) -> bool:
+        """The wall clock may have caught up with events that were stamped ahead of it."""
+        self._join.clock.advance(self.manifest)
+        return self._join.clock.time_us != self.manifest.newest_us
+
     def _learn(self) -> None:
         if self._put_off_us is not None:
             self._learning.start(self._embed.learn, self._put_off_us)
             self._put_off_us, self._lesson_s = None, time.monotonic() + _LIVE_LESSON_SECONDS
+
+    def _dead_letters(self, rejects: pl.DataFrame) -> pl.DataFrame:
+        """Without those of forgotten people, which a source that is read again would bring back."""
+        if len(rejects) and len(self._forgotten):
+            rejects = rejects.filter(~are_theirs(rejects, self._forgotten, self._settings))
+        rejected_at = pl.Series("time_us", np.full(len(rejects), time.time_ns() // 1000))
+        return pl.DataFrame([rejected_at, *rejects])
 
     def _commit(self, batch: Batch, events: pl.DataFrame, on_joined: Callable[[], object]) -> None:
         admitted = self._retention.admit(events)
@@ -140,21 +165,26 @@ class Pipeline:
         texts = AdTexts.of_frame(facts.impressions)
         if not batch.is_live:
             self._learning.wait()
-        rejected_at = pl.Series("time_us", np.full(len(batch.rejects), time.time_ns() // 1000))
         tables = {
             IMPRESSIONS: self._embed.scored(facts.impressions, texts),
             CLICKS: facts.clicks,
-            CATALOGUE: facts.changes,
-            DEAD_LETTERS: pl.DataFrame([rejected_at, *batch.rejects]),
-            **facts.redo,
+            DEAD_LETTERS: self._dead_letters(batch.rejects),
+            **facts.rest,
         }
         aside = Tallies(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)
-        latest = (facts.impressions["time_us"].to_numpy(), facts.clicks["click_us"].to_numpy())
-        newest_us = int(max(times.max(initial=0) for times in latest))
+        before_us, time_us = self.manifest.newest_us, self._join.clock.time_us
         on_joined()
-        rows = self._writer.commit(tables, facts.tallies.plus(aside), newest_us, batch.progress)
+        rows = self._writer.commit(tables, facts.tallies.plus(aside), time_us, batch.progress)
         self._join.settle()
-        self._storing.start(self._store.add, rows[IMPRESSIONS], facts.hashes, rows[CLICKS])
+        if time_us >= before_us:
+            added = rows[IMPRESSIONS], facts.hashes, rows[CLICKS], time_us
+            self._storing.start(self._store.add, *added)
+        else:  # what has been counted and learned has turned out to hold outliers
+            self._storing.wait()
+            self._learning.wait()
+            self._store.recover()
+            self._store.cells.publish()
+            self._embed.rewind(time_us)
 
 
 @contextmanager
@@ -169,5 +199,12 @@ def open_pipeline(
         resources.callback(sys.setswitchinterval, sys.getswitchinterval())
         sys.setswitchinterval(_SWITCH_SECONDS)
         pipeline = Pipeline(project, resources, most_events, embed)
+        pipeline.publish()
         yield pipeline
         pipeline.drain()
+
+
+def recover(project: Project) -> None:
+    """Bring every store up to the log, as a starting writer does, with no shared memory."""
+    with ExitStack() as resources:
+        Pipeline(project, resources, 1, Embed)

@@ -1,19 +1,23 @@
 """The catalogue as of now, read from any process."""
 
 import os
+import time
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import numpy as np
 
 from clickloom_featurestore.catalogue.entries import AD_SALT, ENTRY, USER_SALT, fill
 from clickloom_featurestore.catalogue.text_pool import TextPool
-from clickloom_featurestore.catalogue.texts import TEXTS
 from clickloom_featurestore.cells.reader import CellReader
+from clickloom_featurestore.cells.signals import UnrecoveredError
 from clickloom_featurestore.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
-from clickloom_featurestore.rocks import Secondary
+from clickloom_featurestore.rocks import POSITION_KEY, TEXTS, Secondary, open_read_only
 from clickloom_models.hashing import combine
 from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
+
+_PATIENCE_SECONDS = 2.0
 
 
 @kernel
@@ -27,9 +31,11 @@ def _ad_and_user_keys(hashes: Array) -> Array:
 
 
 class CatalogueReader:
-    def __init__(self, folder: Path, shared: Path) -> None:
-        self._cells = CellReader(folder, shared)
-        self._database = Secondary(folder / TEXTS)
+    def __init__(
+        self, folder: Path, shared: Path, log_end: Callable[[], Mapping[str, int]]
+    ) -> None:
+        self._cells, self._path = CellReader(folder, shared, log_end), folder / TEXTS
+        self._database = Secondary(self._path)
         self._last_miss = object()
         self._pools: dict[int, TextPool] = {}
 
@@ -39,12 +45,17 @@ class CatalogueReader:
         return pool.get(hashes)
 
     def _fetch(self, keys: list[bytes]) -> list[bytes | None]:
-        """Texts are written with no signal to readers, so a miss catches up and asks again."""
-        texts = self._database.get(keys, self._last_miss)
-        if None in texts:
-            self._last_miss = latest = object()
-            texts = self._database.get(keys, latest)
-        return texts
+        """A text is written just after its entry, and with no signal, so a miss asks again."""
+        wanted, deadline = sorted(set(keys) - {POSITION_KEY}), time.monotonic() + _PATIENCE_SECONDS
+        texts, pause_s = self._database.get(wanted, self._last_miss), 0.0
+        while None in texts:
+            if time.monotonic() > deadline:
+                open_read_only(self._path)  # which names a damaged file
+                raise UnrecoveredError(self._path)
+            time.sleep(pause_s)
+            self._last_miss, pause_s = object(), 0.002
+            texts = self._database.get(wanted, self._last_miss)
+        return list(map(dict(zip(wanted, texts, strict=True)).get, keys))
 
     def complete(self, hashes: Array) -> None:
         """Fill in the ad's fields and the user's profile, where `hashes[field, row]` lacks them."""

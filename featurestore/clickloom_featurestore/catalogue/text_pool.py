@@ -49,7 +49,7 @@ class TextPool:
         self._generation, self._keys, self._used = 1, 0, 0
 
     def get(self, hashes: Array) -> Strings:
-        """The texts; an empty one for a hash that is missing or not stored yet."""
+        """The texts; an empty one for a hash that `fetch` has none for."""
         starts, offsets = np.empty(len(hashes), np.int64), np.empty(len(hashes) + 1, np.int64)
         with self._lock:
             if _locate(self._entries, self._generation, hashes, starts, offsets):

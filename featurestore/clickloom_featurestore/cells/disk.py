@@ -5,23 +5,30 @@ import secrets
 import shutil
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
 import numpy as np
-from rocksdict import BottommostLevelCompaction, CompactOptions, IngestExternalFileOptions, Rdict
+from rocksdict import BottommostLevelCompaction, CompactOptions, IngestExternalFileOptions
 
 from clickloom_featurestore.cells.key_filter import KeyFilter
+from clickloom_featurestore.cells.signals import FILTER
 from clickloom_featurestore.cells.sorted_file import Chunk, Write, open_file, write_here
 from clickloom_featurestore.cells.table import ANY_SLOT, CELL
-from clickloom_featurestore.rocks import open_writer
+from clickloom_featurestore.rocks import (
+    DATABASE,
+    FOLDS,
+    POSITION_KEY,
+    naming_damage,
+    open_writer,
+    position_of,
+    require_end,
+)
 from clickloom_featurestore.rocks_clone import clone_database
 from clickloom_models.jit import Array, kernel
 
-DATABASE, FILTER = "rocksdb", "filter"
-_POSITION_KEY = bytes(8)  # no cell has key 0
 _VALUE_BYTES = CELL.itemsize - 8
 _KEYS_AT_ONCE = 2048  # the interpreter's lock is held for this many
 _KEYS_A_CHUNK = 1 << 14
@@ -81,32 +88,40 @@ def _chunks(cells: Array, keys: Array, starts: Array) -> Iterator[Chunk]:
         yield sizes.tobytes(), pairs[:size].tobytes()
 
 
-def stored_position(database: Rdict) -> dict[str, int]:
-    return msgspec.json.decode(database.get(_POSITION_KEY) or b"{}")
-
-
 def clone_cells(source: Path, target: Path) -> None:
     """Of a store that no writer has open."""
     clone_database(source / DATABASE, target / DATABASE)
-    shutil.copyfile(source / FILTER, target / FILTER)
+    with suppress(FileNotFoundError):  # then it is made again
+        shutil.copyfile(source / FILTER, target / FILTER)
 
 
 class Disk:
     """The writer's side of the store of record, with a filter of the keys that it may hold."""
 
     def __init__(self, folder: Path, table_bytes: int) -> None:
-        self._folder = folder
-        self._database = open_writer(folder / DATABASE)
-        self.position = stored_position(self._database)
-        self.is_empty = self._database.get(_POSITION_KEY) is None
-        self._filter = KeyFilter(folder / FILTER, table_bytes, self._key_count(), self._all_keys())
+        self._folder, self.path = folder, folder / DATABASE
+        self._database = open_writer(self.path)
+        try:
+            with naming_damage(self.path):
+                self.position = position_of(self._database)
+                self.is_empty = self._database.get(POSITION_KEY) is None
+                keys = self._all_keys()
+                self._filter = KeyFilter(folder / FILTER, table_bytes, self._key_count(), keys)
+        except BaseException:
+            self.close()
+            raise
+        self.folds = self.position.pop(FOLDS, 0)
 
     @property
     def filter(self) -> Array:
         return self._filter.words
 
+    def save_filter(self) -> None:
+        self._filter.save()
+
     def fetch(self, keys: Array) -> Array:
-        values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
+        with naming_damage(self.path):
+            values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
         return decode_cells(keys, values)[0]  # type: ignore[arg-type]
 
     def write(self, cells: Array, position: dict[str, int], write: Write = write_here) -> None:
@@ -115,19 +130,23 @@ class Disk:
         count = _list_keys(cells, keys, starts)
         keys, starts = keys[:count], starts[:count]
         self._filter.add(keys, self._key_count())  # it may hold too much, never too little
-        text = msgspec.json.encode(position)
-        first = np.uint16(len(text)).tobytes(), _POSITION_KEY + text
+        text = msgspec.json.encode(position | {FOLDS: self.folds + 1})
+        first = np.uint16(len(text)).tobytes(), POSITION_KEY + text
         with self._ingesting() as path:
             write(path, chain([first], _chunks(cells, keys, starts)))
-        self.position, self.is_empty = position, False
+        self.position, self.is_empty, self.folds = position, False, self.folds + 1
 
     def scan(self, first: int, most: int) -> tuple[Array, Array]:
         """The cells of up to `most` keys from `first` on, in order, and how many each has."""
-        stored = islice(self._database.items(from_key=first.to_bytes(8, "big")), most)
+        last = first.to_bytes(8, "big")
+        stored = islice(self._database.items(from_key=last), most)
         parts = [decode_cells(np.zeros(0, np.uint64), [])]
         while pairs := dict(islice(stored, _KEYS_AT_ONCE)):
-            keys = np.frombuffer(b"".join(pairs), ">u8")  # type: ignore[arg-type]
-            parts.append(decode_cells(keys, list(pairs.values())))
+            joined = b"".join(pairs)  # type: ignore[arg-type]
+            parts.append(decode_cells(np.frombuffer(joined, ">u8"), list(pairs.values())))
+            last = joined[-8:]
+        with naming_damage(self.path):
+            require_end(self._database, last)
         cells, counts = zip(*parts, strict=True)
         return np.concatenate(cells, dtype=CELL), np.concatenate(counts)
 
@@ -146,11 +165,12 @@ class Disk:
         options = CompactOptions()
         options.set_bottommost_level_compaction(BottommostLevelCompaction.force())
         self._database.compact_range(None, None, options)
-        self._database.close()  # its own MANIFEST names keys, and is written afresh on opening
-        self._database = open_writer(self._folder / DATABASE)
+        self.close()  # its own MANIFEST names keys, and is written afresh on opening
+        self._database = open_writer(self.path)
 
     def close(self) -> None:
-        self._database.close()
+        with naming_damage(self.path):  # which a compaction may have met
+            self._database.close()
 
     @contextmanager
     def _ingesting(self) -> Iterator[Path]:
@@ -162,7 +182,8 @@ class Disk:
         shutil.copyfile(path, os.devnull)
         options = IngestExternalFileOptions()
         options.set_move_files(True)
-        self._database.ingest_external_file([str(path)], options)
+        with naming_damage(self.path):
+            self._database.ingest_external_file([str(path)], options)
 
     def _key_count(self) -> int:
         """A key counts once for each file that holds it."""
@@ -170,5 +191,9 @@ class Disk:
 
     def _all_keys(self) -> Iterator[Array]:
         stored: Iterator[bytes] = self._database.keys()  # type: ignore[assignment]
+        last = POSITION_KEY
         while chunk := b"".join(islice(stored, 1 << 20)):
             yield np.frombuffer(chunk, ">u8").astype(np.uint64)
+            last = chunk[-8:]
+        del stored
+        require_end(self._database, last)

@@ -10,6 +10,7 @@ import numpy as np
 
 from clickloom_featurestore.cells.bloom import word_of
 from clickloom_featurestore.cells.disk import decode_cells, encode_keys
+from clickloom_featurestore.cells.signals import Signals
 from clickloom_featurestore.cells.table import CELL, LOOKAHEAD
 from clickloom_featurestore.rocks import Secondary
 from clickloom_models.jit import Array, kernel, prefetch, step
@@ -66,31 +67,32 @@ class ReadCache:
         self._database, self._lock = database, threading.Lock()
         self._entries, self._kept = np.zeros(cells, ENTRY), np.empty(cells, CELL)
         self._generation = self._keys = self._used = 0
-        self._changes: int | None = None
+        self._signals: Signals | None = None
 
-    def settle(self, keys: Array, out: Array, counts: Array, changes: int) -> None:
-        """Fill in the keys whose count is negative, as of this many changes or later."""
+    def settle(self, keys: Array, out: Array, counts: Array, signals: Signals) -> None:
+        """Fill in the keys whose count is negative, as of these signals or later."""
         width = len(out) // len(keys)
         most = min(_KEYS_AT_ONCE, len(self._kept) // (2 * width))
         with self._lock:
             for start in range(0, len(keys), most):
                 part = slice(start, start + most)
                 cells = out[start * width : part.stop * width]
-                self._settle_some(keys[part], cells, counts[part], changes)
+                self._settle_some(keys[part], cells, counts[part], signals)
 
-    def _settle_some(self, keys: Array, out: Array, counts: Array, changes: int) -> None:
+    def _settle_some(self, keys: Array, out: Array, counts: Array, signals: Signals) -> None:
         if (
-            changes != self._changes
+            signals != self._signals
             or self._used + len(out) > len(self._kept)
             or self._keys + len(keys) > len(self._entries) * 3 // 4
         ):
             self._generation, self._keys, self._used = self._generation + 1, 0, 0
-        self._changes = None  # a failure below must not leave entries pending
+        self._signals = None  # a failure below must not leave entries pending
         state = self._entries, self._kept, self._generation
         if len(unknown := _recall(*state, keys, out, counts)):
-            cells, sizes = decode_cells(unknown, self._database.get(encode_keys(unknown), changes))
+            values = self._database.get(encode_keys(unknown), signals, signals.folds)
+            cells, sizes = decode_cells(unknown, values)
             self._kept[self._used : self._used + len(cells)] = cells
             place_entries(self._entries, self._generation, self._used, unknown, sizes)
             self._keys, self._used = self._keys + len(unknown), self._used + len(cells)
             _recall(*state, keys, out, counts)
-        self._changes = changes
+        self._signals = signals

@@ -12,6 +12,7 @@ import numpy as np
 from clickloom_featurestore.cells import table as kernels
 from clickloom_featurestore.cells.disk import Disk
 from clickloom_featurestore.cells.sharing import SharedMemory
+from clickloom_featurestore.cells.signals import is_behind
 from clickloom_featurestore.cells.sorted_file import Write, write_aside, write_here
 from clickloom_featurestore.cells.table import (
     CELL,
@@ -49,9 +50,9 @@ class CellStore:
     Folds start only inside `reserve`, `fold_if_due` and `close`, and store `position` with the
     cells. So whenever those are called, the cells must reflect the log up to `position` exactly.
 
-    `shared` is where to put the table for other processes. `most_cells`, if the caller knows that
-    it will need no more, spares it a table of the full size, unless there is the log to replay up
-    to `log_end`. A `scratch` store folds only when it runs out of room.
+    `shared` is where `publish` puts a table for other processes. `most_cells`, if the caller knows
+    that it will need no more, spares it a table of the full size, unless there is the log to replay
+    up to `log_end`. A `scratch` store folds only when it runs out of room.
     """
 
     def __init__(
@@ -66,17 +67,11 @@ class CellStore:
     ) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.disk = Disk(folder, memory_bytes)
-        behind = any(
-            self.disk.position.get(table, 0) < end for table, end in (log_end or {}).items()
-        )
+        behind = is_behind(self.disk.position, log_end or {})
         needed = memory_bytes if most_cells is None or behind else 4 * most_cells * CELL.itemsize
-        size = max(min(memory_bytes, needed), MIN_TABLE_BYTES)
-        try:
-            self._shared = SharedMemory(folder, shared, size) if shared else None
-        except ClickloomError:
-            self.disk.close()
-            raise
-        self.table = Table.over(self._shared.memory if self._shared else _private_memory(size))
+        self._size = max(min(memory_bytes, needed), MIN_TABLE_BYTES)
+        self._shared = SharedMemory(folder, shared) if shared else None
+        self.table = Table.over(_private_memory(self._size))
         self.position = dict(self.disk.position)
         self.has_slack = False  # the owner keeps up, so a fold may take its time
         self._scratch = scratch
@@ -93,15 +88,23 @@ class CellStore:
         return self
 
     def __exit__(self, failure: type[BaseException] | None, *_: object) -> None:
-        """After a failure the cells may be ahead of the log, so they are dropped."""
+        """After a failure the cells may be ahead of the log, so they are not folded."""
         try:
             if failure is None and not self._scratch:
                 self.fold()
+                if self._shared:
+                    self._shared.withdraw()
         finally:
-            self._folder_thread.shutdown()
+            self.close()
+
+    def close(self) -> None:
+        """Without a fold. Readers keep a table that has what RocksDB lacks, as after a kill."""
+        self._folder_thread.shutdown()
+        try:
             self.disk.close()
+        finally:
             if self._shared:
-                self._shared.close()
+                self._shared.close(keep_table=self.position != self.disk.position)
 
     @property
     def folded_position(self) -> dict[str, int]:
@@ -116,9 +119,13 @@ class CellStore:
         return self._dirty_keys > len(self.table.cells) // 4
 
     def publish(self) -> None:
-        """Point readers at this table. Call it once the table has caught up with the log."""
+        """Move to an empty table that readers can map. Call it once the log has been replayed.
+
+        Until then a dead writer's table serves them, and only then is its memory needed.
+        """
         if self._shared:
-            self._shared.publish()
+            self.fold()
+            self.table = Table.over(self._shared.publish(self._size, self.disk.folds))
 
     def reserve(self, keys: Array, slots: Array) -> Array:
         """The index in `table.cells` for each key and slot, valid until the next call.
@@ -204,7 +211,7 @@ class CellStore:
             self._fold.result()
             self._fold, self._marks[:] = None, _HIGH_MARK
             if self._shared:
-                self._shared.announce_change()
+                self._shared.announce(self.disk.folds)
 
     def _evict(self, shards: Array, limit: int) -> None:
         self._turns[shards] += 1

@@ -14,21 +14,27 @@ _KEYS_AT_ONCE = 1 << 18
 _END = 1 << 64
 
 
-def sweep(disk: Disk, is_dead: IsDead) -> Iterator[Array]:
-    """Yields the deleted keys, a range at a time. A fold may run between two steps, not in one."""
+def ranges(disk: Disk) -> Iterator[tuple[range, Array, Array]]:
+    """Every key, a range at a time: its cells, and the index of each key's first cell."""
     first = 1
     while first < _END:
         cells, counts = disk.scan(first, _KEYS_AT_ONCE)
         if not len(counts):
             return
-        starts = np.cumsum(counts) - counts
+        stop = int(cells["key"][-1]) + 1 if len(counts) == _KEYS_AT_ONCE else _END
+        yield range(first, stop), cells, np.cumsum(counts) - counts
+        first = stop
+
+
+def sweep(disk: Disk, is_dead: IsDead) -> Iterator[Array]:
+    """Yields the deleted keys, a range at a time. A fold may run between two steps, not in one."""
+    for span, cells, starts in ranges(disk):
         keys, dead = cells["key"][starts], is_dead(cells, starts)
-        stop = int(keys[-1]) + 1 if len(keys) == _KEYS_AT_ONCE else _END
         if dead.any():
             disk.delete(keys[dead])
-            _refilter(disk.filter, first, stop, keys[~dead])
+            _refilter(disk.filter, span.start, span.stop, keys[~dead])
         yield keys[dead]
-        first = stop
+    disk.save_filter()
 
 
 def _refilter(words: Array, first: int, stop: int, kept: Array) -> None:

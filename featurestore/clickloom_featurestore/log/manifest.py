@@ -1,16 +1,28 @@
 """The manifest: which files make up the log, and how far each source has been read."""
 
+import os
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
-from clickloom_featurestore.durable import decode_record, write_record
-from clickloom_models.errors import ClickloomError
+from clickloom_featurestore.checksums import check_file, check_size
+from clickloom_featurestore.damage import REBUILD, RESTORE, RESTORE_OR_DROP, DamageError, noted
+from clickloom_featurestore.durable import read_record, write_record
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+READERS_LOCK = "readers.lock"  # while anyone shares it, no file of the log is deleted
 END_OF_TIME_US = 1 << 62
+
+IMPRESSIONS = "impressions"
+CLICKS = "clicks"  # those that joined; `time_us` and `id` are their impression's
+CATALOGUE = "catalogue"  # each new value of an ad's field
+DEAD_LETTERS = "dead_letters"
+UNJOINED = "unjoined"  # the ledger's entries for orphan and late clicks, which no other table has
+FORGOTTEN = "forgotten"  # a fingerprint of each user id that `forget` was given
+LEDGER_REDO = "ledger_redo"
+CATALOGUE_REDO = "catalogue_redo"
 
 
 class Tallies(msgspec.Struct):
@@ -39,11 +51,32 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
     min_us: int
     max_us: int
     merges: int = 0
+    size: int | None = None  # in bytes; format 1 has neither this nor the checksum
+    checksum: int = 0
+    weight: int = 1  # the KiB that a row takes in memory, rounded up: limits on rows count this
+
+    @property
+    def remedy(self) -> str:
+        return REBUILD if self.file.startswith((LEDGER_REDO, CATALOGUE_REDO)) else RESTORE_OR_DROP
+
+    def check(self, folder: Path, content: bool = True) -> None:
+        path = folder / self.file
+        if content and self.size is not None:
+            return check_file(path, self.size, self.checksum, self.remedy)
+        size = check_size(path, self.size, self.remedy).st_size
+        if self.size is None:
+            with path.open("rb") as file:
+                if os.pread(file.fileno(), 4, max(size - 4, 0)) != b"PAR1":
+                    raise noted(path, "it does not end as a Parquet file does", self.remedy)
 
 
 class Table(msgspec.Struct, frozen=True):
     stop: int = 0  # the number that the next row gets
     segments: tuple[Segment, ...] = ()
+
+    @property
+    def first(self) -> int:
+        return self.segments[0].first if self.segments else self.stop
 
 
 class Horizon(msgspec.Struct, frozen=True, kw_only=True):
@@ -61,13 +94,19 @@ class Base(msgspec.Struct, frozen=True):
     folder: str
     time_us: int
     families: dict[str, list[Any]]  # all that it has ever counted, and what their cells mean
+    files: dict[str, tuple[int, int]] = {}  # the size and checksum of each, by its path in `folder`
+    ends: dict[str, int] = {}  # a store that is not this far into the log would miss dropped rows
+
+    def check(self, log_folder: Path) -> None:
+        for name, (size, checksum) in self.files.items():
+            check_file(log_folder / self.folder / name, size, checksum, RESTORE_OR_DROP)
 
 
 class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT_VERSION
     shape: dict[str, Any] = {}  # the settings that shaped the state
     tallies: Tallies = msgspec.field(default_factory=Tallies)
-    newest_us: int = 0
+    newest_us: int = 0  # the stream's time: that of the newest event that is not an outlier
     sources: dict[str, Any] = {}
     tables: dict[str, Table] = {}
     horizon: Horizon = Horizon()
@@ -84,16 +123,39 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
     def ends(self, *names: str) -> dict[str, int]:
         return {name: self.table(name).stop for name in names}
 
+    def replay_start(self, name: str) -> int:
+        """From this row number on, the table has every row that it was given."""
+        return max(self.table(name).first, self.base.ends.get(name, 0) if self.base else 0)
+
+
+def require_replayable(
+    database: Path, position: dict[str, int], log: Manifest, *names: str
+) -> None:
+    """A store whose position in these tables is outside the log cannot be brought up to date."""
+    for name in names:
+        start, stop, at = log.replay_start(name), log.table(name).stop, position.get(name, 0)
+        if not start <= at <= stop:
+            cause = f"it is at row {at:,} of {name}, and the log has {start:,} to {stop:,}"
+            raise DamageError(database, cause, REBUILD)
+
+
+def require_texts(database: Path, position: dict[str, int], log: Manifest) -> None:
+    """The catalogue's texts are stored before the commit that logs them, so are never behind."""
+    if log.format > 1 and position.get(CATALOGUE, 0) < log.table(CATALOGUE).stop:
+        raise DamageError(database, "it lacks texts that the log has", REBUILD)
+
 
 def read_manifest(folder: Path) -> Manifest:
     """An empty manifest if nothing has been committed."""
     path = folder / MANIFEST
-    if not path.exists():
-        if any(folder.glob("*.parquet")):
-            raise ClickloomError(f"{path} is missing. Restore the state folder from a backup.")
-        return Manifest()
-    remedy = "Restore the state folder from a backup."
-    return decode_record(path.read_bytes(), Manifest, FORMAT_VERSION, path, remedy)
+    if manifest := read_record(path, Manifest, FORMAT_VERSION, RESTORE):
+        return manifest
+    # A writer makes the manifest before anything else, so look for it again.
+    if (any(folder.glob("*.parquet")) or any(folder.parent.glob("counters/*"))) and not (
+        path.exists() or (folder.parent / "incoming").exists()
+    ):
+        raise DamageError(path, "it is missing", RESTORE)
+    return Manifest()
 
 
 def write_manifest(folder: Path, manifest: Manifest) -> None:

@@ -2,7 +2,7 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,11 +10,16 @@ import numpy as np
 import polars as pl
 
 from clickloom_featurestore.locks import shared
-from clickloom_featurestore.log.manifest import END_OF_TIME_US, Manifest, Segment, read_manifest
+from clickloom_featurestore.log.manifest import (
+    END_OF_TIME_US,
+    READERS_LOCK,
+    Manifest,
+    Segment,
+    read_manifest,
+)
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS, schemas
 from clickloom_models.jit import Array
 
-READERS_LOCK = "readers.lock"
 _SAMPLE_EVERY = 256
 
 
@@ -24,12 +29,22 @@ class Log:
     manifest: Manifest
 
     def scan(self, table: str, segments: Iterable[Segment] | None = None) -> pl.LazyFrame:
-        """The table in order of arrival."""
-        chosen = self.manifest.table(table).segments if segments is None else segments
-        if paths := [self.folder / segment.file for segment in chosen]:
-            return pl.scan_parquet(paths, glob=False, hive_partitioning=False)
-        schema = schemas(tuple(self.manifest.shape.get("attributes", ())))[table]
-        return pl.LazyFrame(schema={"seq": pl.Int64, **schema})
+        """The table in order of arrival. Each file is checked against its checksum first."""
+        chosen = self.manifest.table(table).segments if segments is None else tuple(segments)
+        for segment in chosen:
+            segment.check(self.folder)
+        attributes = tuple(self.manifest.shape.get("attributes", ()))
+        schema = pl.Schema({"seq": pl.Int64(), **schemas(attributes)[table]})
+        if not chosen:
+            return pl.LazyFrame(schema=schema)
+        return pl.scan_parquet(
+            [self.folder / segment.file for segment in chosen],
+            glob=False,
+            hive_partitioning=False,
+            schema=schema,
+            missing_columns="insert",  # in a file of an older format, or from before a rebuild
+            extra_columns="ignore",
+        )
 
     def between(self, table: str, start_us: int, stop_us: int) -> pl.LazyFrame:
         """Rows stamped from `start_us`, and before `stop_us`."""
@@ -46,10 +61,20 @@ class Log:
 
     def batches(self, table: str, first: int, rows: int) -> Iterator[pl.DataFrame]:
         """The table from row number `first` on, at most `rows` at a time."""
-        span, segments = max(rows, 1 << 16), self.manifest.table(table).segments
-        first = max(first, segments[0].first if segments else self.manifest.table(table).stop)
-        for start in range(first, self.manifest.table(table).stop, span):
-            yield from self.numbered(table, start, start + span).collect().iter_slices(rows)
+        first = max(first, self.manifest.table(table).first)
+        while first < self.manifest.table(table).stop:
+            stop = self.stop_after(table, first, max(rows, 1 << 16))
+            yield from self.numbered(table, first, stop).collect().iter_slices(rows)
+            first = stop
+
+    def stop_after(self, table: str, first: int, rows: int) -> int:
+        """Where to stop reading from row number `first`: after `rows`, or fewer with long texts."""
+        for segment in self.manifest.table(table).segments:
+            if segment.stop > (start := max(first, segment.first)):
+                if (segment.stop - start) * segment.weight >= rows:
+                    return start + max(rows // segment.weight, 1)
+                rows -= (segment.stop - start) * segment.weight
+        return self.manifest.table(table).stop
 
     def impressions(self, ids: Array, times_us: Array) -> pl.DataFrame:
         """The impressions with these ids. Their times say which files to read."""
@@ -71,10 +96,11 @@ class Log:
         return impressions.join(clicks, on="id", how="left", maintain_order="left")
 
     def time_slices(self, rows: int) -> list[tuple[int, int]]:
-        """Spans that cover all time, each with about this many impressions."""
-        times = pl.col("time_us").gather_every(_SAMPLE_EVERY)
+        """Spans that cover all time, each with about this many impressions, or fewer long ones."""
         samples = [
-            self.scan(IMPRESSIONS, [segment]).select(times)
+            self.scan(IMPRESSIONS, [segment])
+            .select("time_us")
+            .gather_every(max(_SAMPLE_EVERY // segment.weight, 1))
             for segment in self.manifest.table(IMPRESSIONS).segments
         ]
         sample = pl.concat(samples or [self.scan(IMPRESSIONS)]).collect()["time_us"].sort()
@@ -86,6 +112,5 @@ class Log:
 @contextmanager
 def open_log(folder: Path) -> Iterator[Log]:
     """The latest commit. No file of it is deleted until the block ends."""
-    lock = folder / READERS_LOCK
-    with shared(lock) if lock.exists() else nullcontext():
+    with shared(folder / READERS_LOCK):
         yield Log(folder, read_manifest(folder))

@@ -5,14 +5,17 @@ from typing import Any
 import polars as pl
 
 from clickloom_featurestore.families import text_fields
+from clickloom_featurestore.log.manifest import (
+    CATALOGUE,
+    CATALOGUE_REDO,
+    CLICKS,
+    DEAD_LETTERS,
+    FORGOTTEN,
+    IMPRESSIONS,
+    LEDGER_REDO,
+    UNJOINED,
+)
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
-
-IMPRESSIONS = "impressions"
-CLICKS = "clicks"  # those that joined; `time_us` and `id` are their impression's
-CATALOGUE = "catalogue"  # each new value of an ad's field
-DEAD_LETTERS = "dead_letters"
-LEDGER_REDO = "ledger_redo"
-CATALOGUE_REDO = "catalogue_redo"
 
 REDO_SCHEMA = pl.Schema(
     {
@@ -26,7 +29,13 @@ REDO_SCHEMA = pl.Schema(
 )
 CLICK_SCHEMA = pl.Schema({"time_us": pl.Int64, "id": pl.UInt64, "click_us": pl.Int64})
 CATALOGUE_SCHEMA = pl.Schema(
-    {"time_us": pl.Int64, "ad_id": pl.String, "field": pl.String, "value": pl.String}
+    {
+        "time_us": pl.Int64,
+        "ad_id": pl.String,
+        "field": pl.String,
+        "value": pl.String,
+        "undated": pl.Boolean,  # the record had no timestamp, and `time_us` is its arrival
+    }
 )
 REJECT_SCHEMA = pl.Schema(
     {
@@ -52,6 +61,8 @@ def schemas(attributes: tuple[str, ...]) -> dict[str, pl.Schema]:
         CLICKS: CLICK_SCHEMA,
         CATALOGUE: CATALOGUE_SCHEMA,
         DEAD_LETTERS: pl.Schema({"time_us": pl.Int64(), **REJECT_SCHEMA}),  # when it was rejected
+        UNJOINED: pl.Schema({"time_us": pl.Int64(), **REDO_SCHEMA}),
+        FORGOTTEN: pl.Schema({"time_us": pl.Int64, "user": pl.UInt64}),
         LEDGER_REDO: REDO_SCHEMA,
         CATALOGUE_REDO: REDO_SCHEMA,
     }

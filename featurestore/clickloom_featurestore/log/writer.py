@@ -5,6 +5,7 @@ import shutil
 from bisect import bisect_right
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -16,16 +17,18 @@ import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from clickloom_featurestore.background import give_way
+from clickloom_featurestore.checksums import checksum_of
 from clickloom_featurestore.durable import sync
 from clickloom_featurestore.locks import try_exclusive
 from clickloom_featurestore.log.manifest import (
+    READERS_LOCK,
     Segment,
     Table,
     Tallies,
     read_manifest,
     write_manifest,
 )
-from clickloom_featurestore.log.reader import READERS_LOCK, Log
+from clickloom_featurestore.log.reader import Log
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 
 _MERGE_COUNT = 16
@@ -43,24 +46,33 @@ class _Merge(NamedTuple):
     merged: Future[Segment]
 
 
+def _weighed_rows(segment: Segment) -> int:
+    return (segment.stop - segment.first) * segment.weight
+
+
 def _mergeable(segments: tuple[Segment, ...]) -> tuple[Segment, ...]:
     """A recent run of small files, merged equally often so that a row is rarely copied."""
     recent = segments[-_RECENT_FILES:]
     for start in range(len(recent) - _MERGE_COUNT + 1):
         run = recent[start : start + _MERGE_COUNT]
         if (
-            run[-1].stop - run[0].first <= _MERGE_COUNT * _SMALL_ROWS
+            sum(map(_weighed_rows, run)) <= _MERGE_COUNT * _SMALL_ROWS
             and len({s.merges for s in run}) == 1
         ):
             return run
     # Files that it passed over, as those of full batches, are copied only once they are many.
     older = segments[:-_RECENT_FILES] if len(segments) > _MANY_FILES else ()
-    stops = [segment.stop for segment in older]
-    for start, segment in enumerate(older[:-3]):
-        stop = bisect_right(stops, segment.first + _MERGE_ROWS)
+    totals = [0, *accumulate(map(_weighed_rows, older))]
+    for start in range(len(older) - 3):
+        stop = bisect_right(totals, totals[start] + _MERGE_ROWS) - 1
         if stop - start >= 4 and (stop < len(older) or stop - start >= _MERGE_COUNT):
             return older[start:stop]
     return ()
+
+
+def with_checksum(folder: Path, segment: Segment) -> Segment:
+    size = (folder / segment.file).stat().st_size
+    return replace(segment, size=size, checksum=checksum_of(folder / segment.file, size))
 
 
 class LogWriter:
@@ -111,7 +123,7 @@ class LogWriter:
         self._publish(
             self._with_merge(tables),
             tallies=self.manifest.tallies.plus(tallies),
-            newest_us=max(self.manifest.newest_us, newest_us),
+            newest_us=newest_us,
             sources=self.manifest.sources | sources,
         )
         self._start_merge()
@@ -158,25 +170,28 @@ class LogWriter:
         self._publish(self._with_merge(dict(self.manifest.tables)))
 
     def _write(self, table: str, frame: pl.DataFrame, merges: int = 0) -> Segment:
-        return self._write_arrow(
-            table, frame.to_arrow(compat_level=pl.CompatLevel.newest()), merges
-        )
+        rows = frame.to_arrow(compat_level=pl.CompatLevel.newest())
+        return self._write_arrow(table, rows, merges, int(frame.estimated_size()))
 
     def _write_merged(self, table: str, parts: tuple[Segment, ...]) -> Segment:
         """Polars would read them on its shared threads, and keep the next batch waiting."""
+        for part in parts:
+            part.check(self.folder)
         files = (pq.ParquetFile(self.folder / part.file, pre_buffer=False) for part in parts)
         rows = [file.read(use_threads=False) for file in files]
         # Files of different writers name the type of text differently.
         alike = pa.concat_tables(each.cast(rows[-1].schema) for each in rows)
-        return self._write_arrow(table, alike, parts[0].merges + 1)
+        return self._write_arrow(table, alike, parts[0].merges + 1, alike.nbytes)
 
-    def _write_arrow(self, table: str, rows: pa.Table, merges: int) -> Segment:
+    def _write_arrow(self, table: str, rows: pa.Table, merges: int, size: int) -> Segment:
+        """`size` counts text that rows share for each of them."""
         first, stop = rows["seq"][0].as_py(), rows["seq"][-1].as_py() + 1
         # The random part keeps a name from meaning two things, such as a file left by a crash.
         name = f"{table}-{first:012}-{stop:012}-{secrets.token_hex(3)}.parquet"
         timed = "time_us" in rows.column_names
         # A small file will soon be merged, so it is not worth packing.
-        packed = timed and (merges > 0 or len(rows) > _SMALL_ROWS)
+        weight = size // len(rows) // 1024 + 1
+        packed = timed and (merges > 0 or len(rows) * weight > _SMALL_ROWS)
         pq.write_table(
             rows,
             self.folder / name,
@@ -190,7 +205,9 @@ class LogWriter:
         )
         sync(self.folder / name)
         min_us, max_us = pc.min_max(rows["time_us"]).as_py().values() if timed else (0, 0)
-        return Segment(name, first, stop, min_us, max_us, merges)
+        return with_checksum(
+            self.folder, Segment(name, first, stop, min_us, max_us, merges, weight=weight)
+        )
 
     def _publish(self, tables: dict[str, Table], **changes: Any) -> None:
         manifest = replace(self.manifest, tables=tables, **changes)

@@ -18,7 +18,7 @@ from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.live_model import LiveModel
 from clickloom_featurestore.matrix import MatrixReader, MatrixWriter
 from clickloom_featurestore.matrix_feed import MatrixFeed
-from clickloom_featurestore.matrix_snapshots import list_snapshots
+from clickloom_featurestore.matrix_index import list_snapshots
 from clickloom_featurestore.registry import DataRange, Listing, Registry
 from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.options import ModelOptions

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from clickloom_featurestore.durable import encode_record
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.matrix import MatrixReader
 from clickloom_models.errors import ClickloomError
@@ -90,7 +91,7 @@ def test_restore_refuses_state_other_settings_damage_and_a_newer_format(
         ('"format":1', '"format":9', "Upgrade"),
         ('"log/', '"../', "damaged"),
     ):
-        (vault / INDEX).write_text(index.replace(old, new))
+        (vault / INDEX).write_bytes(encode_record(json.loads(index.replace(old, new))))
         with pytest.raises(ClickloomError, match=message):
             restore(empty, vault)
     (vault / INDEX).write_text(index)

@@ -1,3 +1,4 @@
+import json
 from collections import Counter
 from uuid import UUID
 
@@ -16,7 +17,8 @@ from clickloom_featurestore.online import OnlineReader
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.upkeep.base import user_families
 from clickloom_workers.upkeep.forget import forget
-from tests.conftest import wait_until, write_lines
+from tests.conftest import clickloom, wait_until, write_lines
+from tests.infra.topics import kafka_settings, produce_lines
 from tests.reference import AD_FIELDS, Reference, time_us
 from tests.verify import assert_counters_match, logged_impressions
 from tests.workers.upkeep.checks import assert_retained_history_matches
@@ -90,6 +92,7 @@ def test_binary_dead_letter_goes_though_a_letter_stands_before_the_id(whole, tmp
         time_us=pl.lit(0, pl.Int64),
         **dict.fromkeys(("place", "cause", "detail"), pl.lit("")),
         record="record",
+        key=pl.lit(None, pl.Binary),
     )
     with LogWriter(project.log, project.settings.shape()) as writer:
         writer.commit({DEAD_LETTERS: letters}, Tallies(rejected=2), 0, {})
@@ -112,9 +115,50 @@ def test_kill_before_the_swap_changes_nothing_and_a_second_run_finishes(
 ):
     project = copy_of(whole, tmp_path, TIGHT)
     process = start(project.folder, "forget", "--user-id", user)
-    wait_until(lambda: any(project.state.glob("scratch/*/state/counters/filter")))
+    wait_until(lambda: any(project.state.glob("scratch/*/state/counters/key-filter")))
     process.kill()
     process.wait()
     assert logged_impressions(project).equals(logged_impressions(whole))
     forget(project, [user])
     assert not traces(project, whole, user)
+
+
+def letters(project):
+    with open_log(project.log) as log:
+        return log.scan(DEAD_LETTERS).collect()["record"].to_list()
+
+
+def test_only_the_users_field_marks_a_dead_letter_as_theirs(make_project, month, tmp_path):
+    project = make_project({"input.fields.user_id": "who.id"})
+    theirs = [b'{"type": "click", "who": {"id": 1}}', b'{"user_id": "1", "query": "broken']
+    others = [
+        b'{"type": "impression", "position": 1, "who": {"id": "2"}, "id": 1}',
+        b'{"type": "click", "position": 1}',
+        b'{"user_id": "11", "position": 1, "query": "broken',
+    ]
+    write_lines(path := tmp_path / "events.jsonl", month[:50])
+    path.write_bytes(path.read_bytes() + b"\n".join(theirs + others) + b"\n")
+    ingest(project, [path])
+    assert forget(project, ["1"]).dead_letters == 2
+    assert letters(project) == others
+
+
+def test_dry_run_counts_the_same_and_changes_nothing(whole, user, tmp_path):
+    project = copy_of(whole, tmp_path, TIGHT)
+    with project.writer_lock():
+        found = clickloom(project.folder, "forget", "--user-id", user, "--dry-run", "--json")
+    assert project.manifest() == whole.manifest() and seen(OnlineReader(project), user)[0]
+    assert json.loads(found.stdout) == forget(project, [user])._asdict()
+
+
+def test_their_dead_letters_do_not_come_back_when_the_topic_is_read_again(
+    make_project, month, broker
+):
+    topic = broker.create_topic(1)
+    project = make_project(kafka_settings(broker, topic, topic))
+    bad = [{"type": "impression", "user_id": name} for name in ("gone", "stays")]
+    produce_lines(broker, ((topic, json.dumps(each).encode()) for each in [*month[:50], *bad]))
+    clickloom(project.folder, "worker", "--until-caught-up")
+    forget(project, ["gone"])
+    clickloom(project.folder, "worker", "--until-caught-up", "--reset-offsets")
+    assert [json.loads(each)["user_id"] for each in letters(project)] == ["stays", "stays"]

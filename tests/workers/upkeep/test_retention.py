@@ -5,7 +5,8 @@ import numpy as np
 import polars as pl
 import pytest
 
-from clickloom_featurestore.cells.disk import DATABASE
+from clickloom_featurestore.cells.key_filter import read_filter
+from clickloom_featurestore.cells.signals import FILTER
 from clickloom_featurestore.families import AD_PART
 from clickloom_featurestore.history import open_history
 from clickloom_featurestore.labels import read_labels
@@ -14,7 +15,7 @@ from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.retrieval import retrieve
-from clickloom_featurestore.rocks_clone import open_read_only
+from clickloom_featurestore.rocks import DATABASE, open_read_only
 from clickloom_featurestore.selection import Selection
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.dead_letters import write_dead_letters
@@ -31,7 +32,7 @@ from tests.workers.upkeep.conftest import DAY_US, RETAINED, TIGHT, copy_of
 
 def stored(folder):
     """How many keys the store has, and how many bits its filter."""
-    bits = int(np.bitwise_count(np.fromfile(folder / "filter", np.uint64)).sum())
+    bits = int(np.bitwise_count(read_filter(folder / FILTER)).sum())
     return sum(1 for _ in open_read_only(folder / DATABASE).keys()) - 1, bits  # noqa: SIM118
 
 

@@ -79,7 +79,9 @@ for command in (
     report.report,
     upkeep.backup,
     upkeep.restore,
+    upkeep.verify,
     upkeep.rebuild,
+    upkeep.migrate,
     upkeep.forget,
     models.models,
 ):

@@ -1,10 +1,17 @@
 """The commands that look after the state."""
 
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
 import click
 
 from clickloom_workers.cli.context import open_project
 from clickloom_workers.cli.options import JSON, flag
-from clickloom_workers.cli.output import print_json, progress, say
+from clickloom_workers.cli.output import note, print_json, progress, say
+
+if TYPE_CHECKING:
+    from clickloom_workers.upkeep.verify import Fault
 
 
 @click.command()
@@ -49,11 +56,51 @@ def restore(source: str, as_json: bool) -> None:
 
 
 @click.command()
+@click.argument("backup", required=False)
+@JSON
+def verify(backup: str | None, as_json: bool) -> None:
+    """Read every file of the state, or of a backup, and exit with 1 if any is damaged.
+
+    BACKUP is a folder, or an object-store URL such as s3://bucket/prefix.
+    """
+    with progress("Verifying"):
+        if backup is None:
+            from clickloom_workers.upkeep.verify import verify
+
+            faults: Sequence[Fault] = verify(open_project())
+        else:
+            from clickloom_workers.upkeep.backup import verify_backup
+
+            faults = verify_backup(backup)
+    if as_json:
+        print_json({"damaged": [{"path": str(each.path), "message": str(each)} for each in faults]})
+    elif not faults:
+        say("Every file is whole.")
+    for fault in faults:
+        note(f"Error: {fault}")
+    sys.exit(1 if faults else 0)
+
+
+@click.command()
+@JSON
+def migrate(as_json: bool) -> None:
+    """Bring older state to this version's format. Writers do it by themselves as they start."""
+    from clickloom_workers.jobs.migrate import migrate_project
+
+    with progress("Migrating"):
+        before, after = migrate_project(open_project())
+    if as_json:
+        print_json({"from_format": before, "format": after})
+    else:
+        say(f"The state has format {after}" + (f", from {before}." if before != after else "."))
+
+
+@click.command()
 @flag("--embedding", help="Learn the embedding afresh, even if it still fits.")
-@flag("--allow-loss", help="Drop what the new settings have no place for.")
+@flag("--allow-loss", help="Drop damaged log files, and what new settings have no place for.")
 @JSON
 def rebuild(embedding: bool, allow_loss: bool, as_json: bool) -> None:
-    """Recompute the state from the log, after settings that shape it have changed."""
+    """Recompute the state from the log, after damage or a change to the settings that shape it."""
     from clickloom_workers.upkeep.rebuild import rebuild
 
     with progress("Rebuilding") as report:
@@ -64,8 +111,10 @@ def rebuild(embedding: bool, allow_loss: bool, as_json: bool) -> None:
         print_json(rebuilt._asdict())
         return
     say(f"Rebuilt the counters{' and the embedding' if rebuilt.relearned_embedding else ''}.")
+    for path in rebuilt.repaired:
+        say(f"Replaced or dropped {path}, which was damaged.")
     if rebuilt.model:
-        say(f"The live model was fitted to other features, and is withdrawn. {rebuilt.model}")
+        say(f"The live model was damaged or fitted to other features, and is gone. {rebuilt.model}")
     if rebuilt.changed:
         say("Run `clickloom init` here to update the Feast repo, and restart whatever serves.")
 
@@ -74,15 +123,22 @@ def rebuild(embedding: bool, allow_loss: bool, as_json: bool) -> None:
 @click.option(
     "--user-id", multiple=True, required=True, metavar="ID", help="Repeat it for several people."
 )
+@flag("--dry-run", help="Count what would go, and change nothing.")
 @JSON
-def forget(user_id: tuple[str, ...], as_json: bool) -> None:
+def forget(user_id: tuple[str, ...], dry_run: bool, as_json: bool) -> None:
     """Remove a person from the log, the dead letters, the profiles and the counters."""
     from clickloom_workers.upkeep.forget import forget
 
     with progress("Forgetting"):
-        forgotten = forget(open_project(), list(user_id))
+        forgotten = forget(open_project(), list(user_id), dry_run=dry_run)
     if as_json:
         print_json(forgotten._asdict())
+    elif dry_run:
+        say(
+            f"This would strip {forgotten.impressions:,} impressions, and delete "
+            f"{forgotten.counters:,} counters and {forgotten.dead_letters:,} dead letters. "
+            "Nothing has been changed."
+        )
     else:
         say(
             f"Stripped {forgotten.impressions:,} impressions, and deleted {forgotten.counters:,} "

@@ -23,7 +23,7 @@ from clickloom_workers.cluster.compacted import CompactedTopic
 from clickloom_workers.cluster.hogwild import Hogwild
 from clickloom_workers.cluster.membership import Membership
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.stages.embed import Embed
+from clickloom_workers.stages.embed import Embed, is_open
 
 _EVERY_S = 1.0
 _IDLE_S = 0.25
@@ -42,8 +42,8 @@ class _Closed(NamedTuple):
     def first_open(self, log: Log, cursor: int) -> int:
         for segment in log.manifest.table(IMPRESSIONS).segments:
             if cursor < segment.stop and segment.max_us >= self.time_us:
-                is_open = (pl.col("time_us") >= self.time_us) & (pl.col("seq") >= cursor)
-                rows = log.scan(IMPRESSIONS, [segment]).filter(is_open).select("seq")
+                waits = is_open(log, self.time_us) & (pl.col("seq") >= cursor)
+                rows = log.scan(IMPRESSIONS, [segment]).filter(waits).select("seq")
                 if len(found := rows.head(1).collect()):
                     return min(int(found.item()), self.rows)
         return self.rows
@@ -73,6 +73,9 @@ class SharedEmbed(Embed):
             rows = log.manifest.table(IMPRESSIONS).stop
             self._closed = _Closed(closed_us, rows, self._watch.labels.unlabelled)
             self._watched_s = time.monotonic()
+
+    def rewind(self, time_us: int) -> None:
+        """The matrix is the leader's, and may be ahead of this replica's log."""
 
     def _share(self) -> None:
         while not self._stop.is_set():

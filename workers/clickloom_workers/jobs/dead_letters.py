@@ -9,7 +9,7 @@ import msgspec
 import polars as pl
 from confluent_kafka import KafkaError, Producer
 
-from clickloom_featurestore.durable import decode_record, replacing, write_record
+from clickloom_featurestore.durable import read_record, replacing, write_record
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.project import Project
@@ -25,7 +25,7 @@ _ANY_RECORD = {"message.max.bytes": 4 * MAX_RECORD_BYTES, "compression.type": "g
 _log = logging.getLogger(__name__)
 
 
-class _Replayed(msgspec.Struct, forbid_unknown_fields=True):
+class _Replayed(msgspec.Struct):
     format: int = 1
     stop: int = 0  # the first letter that has not been tried
     unsent: list[int] = []  # earlier ones that are to be tried again
@@ -79,10 +79,8 @@ def replay_dead_letters(project: Project) -> int:
 
 
 def _read_replayed(path: Path) -> _Replayed:
-    if not path.exists():
-        return _Replayed()
     remedy = "Run `clickloom rebuild`, which discards it. The next replay then sends every letter."
-    return decode_record(path.read_bytes(), _Replayed, _Replayed().format, path, remedy)
+    return read_record(path, _Replayed, _Replayed().format, remedy) or _Replayed()
 
 
 def _unsent(log: Log, replayed: _Replayed) -> Iterator[pl.DataFrame]:

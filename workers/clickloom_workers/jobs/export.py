@@ -17,7 +17,10 @@ from clickloom_featurestore.registry import Registry
 from clickloom_featurestore.retrieval import learned_until_us
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.events import slices
 from clickloom_workers.jobs.export_formats import writer_for
+
+_FRAME_BYTES = 256 << 20  # writing gives each row its own copy of the text that it shares
 
 
 def _frames(history: History, live: tuple[int, ClickModel] | None) -> Iterator[pl.DataFrame]:
@@ -37,7 +40,8 @@ def _frames(history: History, live: tuple[int, ClickModel] | None) -> Iterator[p
             columns.update(zip(*model.derived(rows), strict=True))
             columns["click_probability"] = model.predict(rows)
             columns["in_sample"] = features.times_us <= learned_us
-        yield table.hstack([pl.Series(*column, nan_to_null=True) for column in columns.items()])
+        table = table.hstack([pl.Series(*column, nan_to_null=True) for column in columns.items()])
+        yield from slices(table, _FRAME_BYTES)
 
 
 @fork_safe

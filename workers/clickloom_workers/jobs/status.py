@@ -1,4 +1,4 @@
-"""A project's health, from its small files alone: no numerical library is loaded."""
+"""A project's health, quickly: no numerical library is loaded."""
 
 from datetime import UTC, datetime
 from typing import Any
@@ -9,9 +9,11 @@ from clickloom_featurestore.project import Project
 from clickloom_workers.monitoring.checks import run_checks, verdict
 from clickloom_workers.monitoring.vitals import read_vitals
 
+_VERIFIED_BYTES = 16 << 20  # of each part of the state; more would make it slow
+
 
 def status(project: Project) -> dict[str, Any]:
-    vitals = read_vitals(project)
+    vitals = read_vitals(project, _VERIFIED_BYTES)
     checks, newest_s = run_checks(vitals), vitals.newest_us / 1e6
     return asdict(vitals.tallies) | {
         "newest_event": datetime.fromtimestamp(newest_s, UTC) if newest_s else None,

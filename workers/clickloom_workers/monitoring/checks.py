@@ -29,6 +29,7 @@ class Check(msgspec.Struct, frozen=True):
 
 def run_checks(vitals: Vitals) -> list[Check]:
     parts = {
+        "state": _state,
         "worker": _worker,
         "events": _events,
         "clicks": _clicks,
@@ -89,6 +90,13 @@ def _judged(vitals: Vitals) -> tuple[Tallies, str]:
     return vitals.tallies, ""
 
 
+def _state(vitals: Vitals) -> _Finding:
+    if not vitals.faults:
+        return "ok", "No damage is known. `clickloom verify` reads every file."
+    others = len(vitals.faults) - 1
+    return "problem", vitals.faults[0] + f" `clickloom verify` lists {others} more." * (others > 0)
+
+
 def _worker(vitals: Vitals) -> _Finding:
     if (beat := vitals.worker) is None:
         return "idle", "None has run here."
@@ -121,8 +129,14 @@ def _events(vitals: Vitals) -> _Finding:
     if tallies.rejected > _MOST_REJECTED * max(records := sum(astuple(tallies)), 0):
         share = f"{tallies.rejected / max(records, 1):.1%} of records were rejected{when}"
         return "warning", f"{share}. `clickloom dead-letters` shows why."
-    if not vitals.newest_us:
+    if not vitals.latest_stamp_us:
         return "idle", "None yet. Run `clickloom ingest FILE` or `clickloom worker`."
+    if vitals.latest_stamp_us > vitals.newest_us:
+        newest = f"The newest is from {moment(vitals.newest_us)}. " if vitals.newest_us else ""
+        return "warning", (
+            f"{newest}Some are stamped later, up to {moment(vitals.latest_stamp_us)}, and count "
+            "once the stream gets there. Check the clock that stamped them, and input.time_zone."
+        )
     if not _is_running(vitals):
         return "ok", f"The newest is from {moment(vitals.newest_us)}."
     newest = _ago(vitals, vitals.newest_us / 1e6)
@@ -148,8 +162,8 @@ def _clicks(vitals: Vitals) -> _Finding:
 
 
 def _model(vitals: Vitals) -> _Finding:
-    if vitals.registry_fault:
-        return "problem", vitals.registry_fault
+    if vitals.version and vitals.card is None:
+        return "warning", f"Version {vitals.version} is live, and its card cannot be read."
     if (card := vitals.card) is None:
         return (
             "warning" if vitals.tallies.impressions else "idle",

@@ -25,7 +25,7 @@ class StateCollector(Collector):
             vitals = read_vitals(self._project)
         except (ClickloomError, OSError):
             vitals = None
-        is_sound = vitals is not None and not vitals.registry_fault
+        is_sound = vitals is not None and not vitals.faults
         yield _gauge("state_readable", "0 if `clickloom status` finds damage", is_sound)
         if vitals:
             for source in self._sources:

@@ -46,8 +46,7 @@ def last_heartbeat(project: Project) -> Heartbeat | None:
 
 def read_heartbeat(project: Project, now_s: float) -> Heartbeat | None:
     """With the state that the worker is in now, which it may not have lived to write."""
-    lock = project.state / LOCK
-    is_alive = lock.exists() and is_locked(lock)
+    is_alive = is_locked(project.state / LOCK)
     beat = last_heartbeat(project)
     if beat is None or beat.state == "stopped":
         return beat

@@ -2,56 +2,60 @@
 
 import shutil
 import time
+from contextlib import suppress
 
 import msgspec
 
+from clickloom_featurestore.damage import DamageError
 from clickloom_featurestore.labels import Labels, Stretch, click_outage, read_labels
-from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.log.manifest import IMPRESSIONS, Tallies
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry import Card, Registry
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.monitoring.heartbeat import Heartbeat, read_heartbeat
 from clickloom_workers.training.health import LiveQuality, Run, read_health
+from clickloom_workers.upkeep.verify import verify
 
 
 class Vitals(msgspec.Struct, frozen=True, kw_only=True):
     now_s: float
     tallies: Tallies
-    newest_us: int
+    newest_us: int  # the stream's time
+    latest_stamp_us: int  # of any impression, even an outlier
     labels: Labels
     outage: Stretch | None
     worker: Heartbeat | None
     version: int | None
     pinned: bool
     card: Card | None
-    registry_fault: str | None
+    faults: tuple[str, ...]  # what is damaged, each with its remedy
     runs: tuple[Run, ...]
     quality: LiveQuality | None  # the live model's newest score
     free_bytes: int
 
 
-def read_vitals(project: Project) -> Vitals:
-    labels, manifest = read_labels(project), project.manifest()
-    health, now_s = read_health(project), time.time()
-    registry, version, pinned, card, fault = Registry(project.models), None, False, None, None
-    try:
+def read_vitals(project: Project, most_bytes: int = 0) -> Vitals:
+    """`most_bytes` is how much of each part of the state may be read to find damage."""
+    labels = Labels()
+    with suppress(DamageError):  # `verify` reports it, as it does the registry's
+        labels = read_labels(project)
+    manifest, health, now_s = project.manifest(), read_health(project), time.time()
+    registry, version, pinned, card = Registry(project.models), None, False, None
+    with suppress(ClickloomError):
         version, pinned = registry.live_version(), registry.pinned()
-        if version is not None:
-            card = registry.card(version)
-            registry.verify(version)
-    except ClickloomError as error:
-        fault = str(error)
+        card = None if version is None else registry.card(version)
     return Vitals(
         now_s=now_s,
         tallies=manifest.tallies,
         newest_us=manifest.newest_us,
+        latest_stamp_us=max((s.max_us for s in manifest.table(IMPRESSIONS).segments), default=0),
         labels=labels,
         outage=click_outage(labels, manifest),
         worker=read_heartbeat(project, now_s),
         version=version,
         pinned=pinned,
         card=card,
-        registry_fault=fault,
+        faults=tuple(map(str, verify(project, most_bytes))),
         runs=health.runs,
         quality=next((each for each in health.quality[::-1] if each.version == version), None),
         free_bytes=shutil.disk_usage(

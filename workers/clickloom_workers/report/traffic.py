@@ -44,6 +44,7 @@ def read_timeline(log: Log) -> Timeline | None:
     if not (segments := log.manifest.table(IMPRESSIONS).segments):
         return None
     first_us, last_us = min(s.min_us for s in segments), max(s.max_us for s in segments)
+    last_us = max(min(last_us, log.manifest.newest_us), first_us)  # later rows are outliers
     fitting = (each for each in _STEPS if last_us - first_us < each * _MINUTE_US * _MOST_STEPS)
     minutes = next(fitting, max(_STEPS))
     step_us = minutes * _MINUTE_US

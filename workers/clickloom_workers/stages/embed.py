@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.labels import Stretch
+from clickloom_featurestore.labels import Stretch, ensure_labels
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.matrix import MatrixWriter
@@ -24,8 +24,9 @@ _SNAPSHOT_ROWS = 50_000
 def teach(
     model: MatrixWriter | Embedding, log: Log, rows: pl.DataFrame, unlabelled: tuple[Stretch, ...]
 ) -> None:
-    """Train on impressions of the log whose windows have closed."""
-    rows = rows.filter(is_labelled(unlabelled, rows["time_us"].to_numpy()))
+    """Train on impressions of the log whose windows have closed, but for timestamp outliers."""
+    times_us = rows["time_us"].to_numpy()
+    rows = rows.filter(is_labelled(unlabelled, times_us) & (times_us <= log.manifest.newest_us))
     if len(rows):
         rows = log.with_labels(rows)
         model.train(
@@ -36,12 +37,18 @@ def teach(
         )
 
 
+def is_open(log: Log, closed_us: int) -> pl.Expr:
+    """Whether training must wait for an impression's label. It does not wait for an outlier."""
+    return pl.col("time_us").is_between(closed_us, log.manifest.newest_us)
+
+
 class Embed:
     def __init__(self, project: Project, resources: ExitStack) -> None:
         self._log, self._window_us = project.log, project.settings.join.window.us
         self._matrix = resources.enter_context(
             closing(MatrixWriter(project.matrix, project.settings.embedding))
         )
+        ensure_labels(project)
         self._watch = LabelWatch(project)
         # Training rereads the log, so on a live stream it goes in steps, not at every commit.
         self._step_us = min(self._window_us // 4, 10_000_000)
@@ -69,6 +76,13 @@ class Embed:
                     pass
         self._snapshot_if_due()
 
+    def rewind(self, time_us: int) -> None:
+        """If the stream's time has gone back, unlearn what came after it."""
+        if self._matrix.trained_until_us > time_us:
+            self._matrix.rewind(time_us)
+            self._next_us = 0
+            self._mark_snapshot()
+
     def _snapshot_if_due(self) -> None:
         rows = self._matrix.cursor - self._snapshot_cursor
         event_us = self._matrix.trained_until_us - self._snapshot_us
@@ -78,11 +92,11 @@ class Embed:
 
     def _learn_some(self, log: Log, closed_us: int) -> bool:
         first = self._matrix.cursor
-        stop = min(first + _TRAIN_ROWS, log.manifest.table(IMPRESSIONS).stop)
+        stop = log.stop_after(IMPRESSIONS, first, _TRAIN_ROWS)
         if first >= stop:
             return False
         rows = log.numbered(IMPRESSIONS, first, stop).select(LESSON_COLUMNS).collect()
-        still_open = np.flatnonzero(rows["time_us"].to_numpy() >= closed_us)
+        still_open = np.flatnonzero(rows.select(is_open(log, closed_us)).to_series().to_numpy())
         if len(still_open):
             stop, self._next_us = rows.select("seq", "time_us").row(int(still_open[0]))
             rows = rows.head(int(still_open[0]))

@@ -8,19 +8,21 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
+from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.catalogue.writer import CatalogueWriter
 from clickloom_featurestore.cells.redo import redo
-from clickloom_featurestore.cells.sharing import shared_folder
+from clickloom_featurestore.cells.signals import shared_folder
 from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.families import hashed_fields, text_fields
 from clickloom_featurestore.keys import hash_fields
-from clickloom_featurestore.log.manifest import Tallies
-from clickloom_featurestore.log.tables import CATALOGUE_REDO, LEDGER_REDO
+from clickloom_featurestore.log.manifest import Tallies, require_texts
+from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_REDO, LEDGER_REDO, UNJOINED
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.stream_time import StreamClock
 from clickloom_models.jit import Array
 from clickloom_workers.events import Kind, rows_of
-from clickloom_workers.stages.ledger import Ledger
+from clickloom_workers.stages.ledger import Ledger, Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,8 +30,7 @@ class Facts:
     impressions: pl.DataFrame
     hashes: Array  # of the impressions, [field, row]
     clicks: pl.DataFrame
-    changes: pl.DataFrame
-    redo: dict[str, pl.DataFrame]
+    rest: dict[str, pl.DataFrame]  # the rows of the log's other tables
     tallies: Tallies
 
 
@@ -45,6 +46,8 @@ class Join:
         memory, shared = settings.join.table_bytes, shared_folder(settings.counters.shared_folder)
         cells_each = len(self._fields)  # no event needs more, in either store
         most_cells = None if most_events is None else most_events * cells_each
+        self.clock = StreamClock(writer.log, settings)
+        self.clock.advance(writer.manifest)
         self._stores: dict[str, CellStore] = {}
         resources.callback(self._trim_redo)  # runs once the stores below have folded and closed
         open_store, ends = partial(CellStore, most_cells=most_cells), writer.manifest.ends
@@ -54,14 +57,13 @@ class Join:
         catalogue = resources.enter_context(
             open_store(project.catalogue, memory, shared=shared, log_end=ends(CATALOGUE_REDO))
         )
-        self._ledger = Ledger(ledger, settings.join)
-        self._catalogue = resources.enter_context(
-            closing(CatalogueWriter(project.catalogue, catalogue))
-        )
+        texts = resources.enter_context(closing(TextStore(project.catalogue)))
+        require_texts(texts.path, texts.position, writer.manifest)
+        self._ledger = Ledger(ledger, Window(-settings.join.skew.us, settings.join.window.us))
+        self._catalogue = CatalogueWriter(catalogue, texts)
         self._stores = {LEDGER_REDO: ledger, CATALOGUE_REDO: catalogue}
         for table, store in self._stores.items():
             redo(store, writer.log, table)
-            store.publish()
 
     @property
     def stores(self) -> tuple[CellStore, CellStore]:
@@ -76,12 +78,26 @@ class Join:
         shown.replace_column(self._columns.index("id"), pl.Series("id", entered.ids))
         shown = rows_of(shown, np.flatnonzero(kept))
         hashes = hash_fields(shown, self._fields)
-        shown, changes, catalogue_redo = self._catalogue.resolve(shown, hashes, self._writer.log)
+        log, before_us = self._writer.log, self.clock.shown_us
+        new = (events[name].to_numpy()[entered.ids != 0] for name in ("time_us", "position"))
+        self.clock.add_impressions(*new)
+        self.clock.add_clicks(
+            *(entered.clicks[name].to_numpy() for name in ("time_us", "click_us"))
+        )
+        self.clock.advance(log.manifest)
+        shown, changes, catalogue_redo = self._catalogue.resolve(
+            shown, hashes, log, before_us, self.clock.shown_us
+        )
         if is_ad.any():
             shown, hashes = shown.filter(~is_ad[kept]), np.compress(~is_ad[kept], hashes, axis=1)
-        images = {LEDGER_REDO: entered.redo, CATALOGUE_REDO: catalogue_redo}
+        rest = {
+            CATALOGUE: changes,
+            UNJOINED: entered.unjoined,
+            LEDGER_REDO: entered.redo,
+            CATALOGUE_REDO: catalogue_redo,
+        }
         tallies = replace(entered.tallies, ads=int(is_ad.sum()))
-        return Facts(shown, hashes, entered.clicks, changes, images, tallies)
+        return Facts(shown, hashes, entered.clicks, rest, tallies)
 
     def settle(self) -> None:
         """Call after each commit, and now and then when idle."""

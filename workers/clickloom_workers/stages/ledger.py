@@ -12,13 +12,15 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.cells.redo import after_images
+from clickloom_featurestore.cells.redo import apply_images, images_of
 from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.cells.sweep import IsDead
-from clickloom_featurestore.cells.table import LOOKAHEAD, cell_dtype, find_head
-from clickloom_featurestore.log.manifest import Tallies
-from clickloom_featurestore.log.tables import CLICK_SCHEMA
-from clickloom_featurestore.settings import JoinSettings
+from clickloom_featurestore.cells.table import CELL, LOOKAHEAD, cell_dtype, find_head
+from clickloom_featurestore.keys import hash_column
+from clickloom_featurestore.log.manifest import END_OF_TIME_US, Tallies
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.tables import CLICK_SCHEMA, CLICKS, IMPRESSIONS, UNJOINED
+from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array, kernel, prefetch, step
 from clickloom_workers.events import Kind
 
@@ -153,18 +155,31 @@ def _enter(
     return tally
 
 
+def unjoined(cells: Array) -> pl.DataFrame:
+    """The entries that the log's impressions and clicks cannot restore, as rows for the log."""
+    entries = cells.view(ENTRY)
+    states = entries["state"] & _STATE
+    waits, is_late = states == WAITING, states == LATE
+    names_waiting = (states == ALIAS) & np.isin(entries["other"], entries["key"][waits].view("i8"))
+    entries = entries[waits | is_late | names_waiting]
+    states = entries["state"] & _STATE
+    entries["state"][states == LATE] = LATE  # its impression links its other name again
+    times_us = np.where(states == WAITING, entries["other"], entries["time_us"])
+    return pl.DataFrame([pl.Series("time_us", times_us), *images_of(entries.view(CELL))])
+
+
 class Entered(NamedTuple):
     ids: Array  # for each event: the id of a new impression, else 0
     clicks: pl.DataFrame
     tallies: Tallies
     redo: pl.DataFrame
+    unjoined: pl.DataFrame
 
 
 class Ledger:
-    def __init__(self, store: CellStore, settings: JoinSettings) -> None:
-        self.store = store
+    def __init__(self, store: CellStore, window: Window) -> None:
+        self.store, self._window = store, window
         self._cells = store.table.cells.view(ENTRY)
-        self._window = Window(-settings.skew.us, settings.window.us)
 
     def enter(self, events: pl.DataFrame, horizons_us: Array) -> Entered:
         keys = np.column_stack((events["id"].to_numpy(), events["pair"].to_numpy())).ravel()
@@ -179,9 +194,28 @@ class Ledger:
         clicks = pl.DataFrame(
             [time_us, clicked.view(np.uint64), click_us], CLICK_SCHEMA, orient="col"
         )
-        return Entered(
-            ids, clicks, Tallies(*tally.tolist()), after_images(self.store, rows[rows >= 0])
-        )
+        changed = self.store.table.cells.take(rows[rows >= 0])
+        return Entered(ids, clicks, Tallies(*tally.tolist()), images_of(changed), unjoined(changed))
 
     def _reserve(self, keys: Array) -> Array:
         return self.store.reserve(keys, np.zeros(len(keys), np.uint8))
+
+
+def replay_ledger(store: CellStore, log: Log) -> None:
+    """Fill an empty store from the log. A click that the log has as joined is inside any window."""
+    ledger = Ledger(store, Window(-END_OF_TIME_US, END_OF_TIME_US))
+    size = len(store.table.cells) // 32
+    for images in log.batches(UNJOINED, 0, size):
+        apply_images(store, images)
+    for table, kind in ((IMPRESSIONS, Kind.IMPRESSION), (CLICKS, Kind.CLICK)):
+        for rows in log.batches(table, 0, size):
+            pairs = _other_names(rows) if table == IMPRESSIONS else np.zeros(len(rows), np.uint64)
+            events = rows.select("id", "time_us", pair=pairs, kind=pl.lit(kind, pl.UInt8))
+            ledger.enter(events, np.full(len(rows), -END_OF_TIME_US))
+
+
+def _other_names(impressions: pl.DataFrame) -> Array:
+    """The log's `id` is the name that keeps the entry."""
+    named, requests, ads = map(hash_column, impressions["impression_id", "request_id", "ad_id"])
+    ids, paired = impressions["id"].to_numpy(), combine_each(requests, ads)
+    return np.where(ids == paired, named, paired)

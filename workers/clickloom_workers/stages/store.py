@@ -8,17 +8,24 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.cells.sharing import shared_folder
+from clickloom_featurestore.cells.signals import shared_folder
 from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.counters import CLICK, IMPRESSION, Counters, Steps
 from clickloom_featurestore.keys import hash_fields
+from clickloom_featurestore.log.manifest import require_replayable
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.swap import swap_in
 from clickloom_models.jit import Array
+from clickloom_workers.stages.outliers import Outliers
+from clickloom_workers.stages.recount import recount
 
 _RECOVERY_ROWS = 1 << 16
+# In the store's position while it counts outliers: the moment up to which it has counted all, and
+# how many more it has counted since.
+_COUNTED_US, _RELEASED = "counted_us", "released"
 
 
 class _Recent(NamedTuple):
@@ -36,59 +43,110 @@ class _Recent(NamedTuple):
 
 
 class Store:
+    """The counters hold the log's rows up to the stream's time, as history does at that moment."""
+
     def __init__(self, project: Project, resources: ExitStack, most_events: int | None) -> None:
-        settings, self._log = project.settings, project.log
+        settings, self._project, self._log = project.settings, project, project.log
         self._layout = CounterLayout.of(settings)
-        most_cells = None if most_events is None else most_events * len(self._layout.families)
-        self.cells = resources.enter_context(
-            CellStore(
-                project.counters,
-                settings.counters.memory.bytes,
-                shared=shared_folder(settings.counters.shared_folder),
-                most_cells=most_cells,
-                log_end=project.manifest().ends(IMPRESSIONS, CLICKS),
-            )
-        )
-        self._counters = Counters(self._layout, self.cells)
+        families = len(self._layout.families)
+        self._most_cells = None if most_events is None else most_events * families
         self._recent: deque[_Recent] = deque()
         self._spare_bytes = settings.join.table_bytes
         self._keep_us = 2 * settings.join.window.us + settings.join.lateness.us
-        with open_log(self._log) as log:
-            position = self.cells.position
-            for rows in log.batches(IMPRESSIONS, position.get(IMPRESSIONS, 0), _RECOVERY_ROWS):
-                self._add_impressions(rows, hash_fields(rows, self._layout.fields))
-            for rows in log.batches(CLICKS, position.get(CLICKS, 0), _RECOVERY_ROWS):
-                self._add_clicks(rows)
-        self.cells.publish()
+        self._open()
+        resources.push(lambda *failure: self.cells.__exit__(*failure))
+        self.recover()
 
-    def add(self, impressions: pl.DataFrame, hashes: Array, clicks: pl.DataFrame) -> None:
-        """Take the rows of one commit."""
+    def recover(self) -> None:
+        """Catch up with the log, or count it again if the stream's time has gone back."""
+        with open_log(self._log) as log:
+            manifest, position = log.manifest, self.cells.position
+            require_replayable(self.cells.disk.path, position, manifest, IMPRESSIONS, CLICKS)
+            if self._counters.clock_us <= manifest.newest_us:
+                self._advance(manifest.newest_us)
+                for rows in log.batches(IMPRESSIONS, position.get(IMPRESSIONS, 0), _RECOVERY_ROWS):
+                    self._add_impressions(rows, hash_fields(rows, self._layout.fields))
+                for rows in log.batches(CLICKS, position.get(CLICKS, 0), _RECOVERY_ROWS):
+                    self._add_clicks(rows)
+                return
+        with self._project.scratch() as scratch:
+            recount(self._project, scratch / "parts" / self._project.counters.name)
+            self.cells.close()
+            swap_in(self._project.state, scratch / "parts")
+        self._open()
+        self._time_us = manifest.newest_us
+
+    def add(
+        self, impressions: pl.DataFrame, hashes: Array, clicks: pl.DataFrame, time_us: int
+    ) -> None:
+        """Take the rows of one commit, and the stream's time after it."""
+        self._advance(time_us)
         if len(impressions):
             self._add_impressions(impressions, hashes)
         if len(clicks):
             self._add_clicks(clicks)
 
+    def _open(self) -> None:
+        settings = self._project.settings.counters
+        self.cells = CellStore(
+            self._project.counters,
+            settings.memory.bytes,
+            shared=shared_folder(settings.shared_folder),
+            most_cells=self._most_cells,
+            log_end=self._project.manifest().ends(IMPRESSIONS, CLICKS),
+        )
+        self._counters = Counters(self._layout, self.cells)
+        self._outliers = Outliers(self._log, self._steps_of)
+
+    def _advance(self, time_us: int) -> None:
+        """Move the clock, and count the outliers that it passes."""
+        position, self._time_us = self.cells.position, time_us
+        after_us = position.get(_COUNTED_US, self._counters.clock_us)
+        if after_us < time_us:
+            done, position[_COUNTED_US] = position.get(_RELEASED, 0), after_us
+            self._counters.advance_clock(time_us)
+            for steps, until_us in self._outliers.due(after_us, time_us, position):
+                numbers = np.arange(done, len(steps))
+                self._counters.run(steps.take(numbers), _RELEASED, numbers)
+                position[_RELEASED] = done = max(done - len(steps), 0)
+                position[_COUNTED_US] = until_us
+        position.pop(_COUNTED_US, None)
+        position.pop(_RELEASED, None)
+
+    def _count(self, table: str, steps: Steps, visible_us: Array, seq: Array) -> None:
+        stop = int(seq[-1]) + 1
+        if len(later := np.flatnonzero(visible_us > self._time_us)):
+            self._outliers.add(steps.take(later), visible_us[later])
+            now = np.flatnonzero(visible_us <= self._time_us)
+            steps, seq = steps.take(now), seq[now]
+        self._counters.run(steps, table, seq)
+        self.cells.position[table] = stop
+
     def _steps(self, impressions: pl.DataFrame, hashes: Array) -> Steps:
         slots = self._layout.slots(impressions["position"].to_numpy())
         return Steps.of(IMPRESSION, impressions["time_us"].to_numpy(), slots, hashes)
 
+    def _steps_of(self, table: str, rows: pl.DataFrame) -> Steps:
+        if table == CLICKS:
+            return self._clicked(rows["id"].to_numpy(), rows["time_us"].to_numpy())
+        return self._steps(rows, hash_fields(rows, self._layout.fields))
+
     def _add_impressions(self, impressions: pl.DataFrame, hashes: Array) -> None:
         steps = self._steps(impressions, hashes)
         recent = _remembered(impressions["id"].to_numpy(), steps)
-        self._counters.advance_clock(recent.max_us)
-        self._counters.run(steps, IMPRESSIONS, impressions["seq"].to_numpy())
+        self._count(IMPRESSIONS, steps, steps.times_us, impressions["seq"].to_numpy())
         while self._recent and (
             self._spare_bytes < recent.size
-            or self._recent[0].max_us < recent.min_us - self._keep_us
+            or self._recent[0].max_us < min(recent.min_us, self._time_us) - self._keep_us
         ):
             self._spare_bytes += self._recent.popleft().size
         self._recent.append(recent)
         self._spare_bytes -= recent.size
 
     def _add_clicks(self, clicks: pl.DataFrame) -> None:
-        self._counters.advance_clock(int(clicks["click_us"].to_numpy().max()))
-        steps = self._clicked(clicks["id"].to_numpy(), clicks["time_us"].to_numpy())
-        self._counters.run(steps, CLICKS, clicks["seq"].to_numpy())
+        steps = self._steps_of(CLICKS, clicks)
+        visible_us = np.maximum(steps.times_us, clicks["click_us"].to_numpy())
+        self._count(CLICKS, steps, visible_us, clicks["seq"].to_numpy())
 
     def _clicked(self, ids: Array, times_us: Array) -> Steps:
         """The clicks as steps, in their order. Impressions not in memory are read from the log."""
@@ -112,8 +170,7 @@ class Store:
         if len(wanted):
             with open_log(self._log) as log:
                 rows = log.impressions(ids[wanted], times_us[wanted])
-            steps = self._steps(rows, hash_fields(rows, self._layout.fields))
-            collect(_remembered(rows["id"].to_numpy(), steps))
+            collect(_remembered(rows["id"].to_numpy(), self._steps_of(IMPRESSIONS, rows)))
         return Steps.joined(parts).take(np.argsort(np.concatenate(places)))
 
 

@@ -25,7 +25,7 @@ import numpy as np
 import polars as pl
 
 from clickloom_featurestore.counter_layout import CounterLayout
-from clickloom_featurestore.durable import sync
+from clickloom_featurestore.durable import decode_record, encode_record, sync
 from clickloom_featurestore.features import TEXT_FEATURES
 from clickloom_featurestore.history import History, Replay
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
@@ -49,6 +49,7 @@ class _Stride(msgspec.Struct, frozen=True):
 
 
 class _Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
     meaning: dict[str, Any] = {}
     time_us: int = -END_OF_TIME_US
     digest: int = 0
@@ -100,7 +101,8 @@ def _from_checkpoint(history: History, draw: Callable[[_Checkpoint], Sample]) ->
     project = history.project
     if (folder := checkpoint_folder(project)).exists():
         try:
-            saved = msgspec.json.decode((folder / "checkpoint.json").read_bytes(), type=_Checkpoint)
+            path = folder / "checkpoint.json"
+            saved = decode_record(path.read_bytes(), _Checkpoint, FORMAT, path, "")
             digest, _ = _digest(history.log, saved.time_us, saved.file_digests)
             if (saved.meaning, saved.digest) == (_meaning(project), digest):
                 return draw(saved)
@@ -164,7 +166,7 @@ def _moved(history: History, saved: _Checkpoint, plan: Plan, on_progress: Progre
             file_digests=file_digests,
             strides=(*earlier, stride),
         )
-        (draft / "checkpoint.json").write_bytes(msgspec.json.encode(moved))
+        (draft / "checkpoint.json").write_bytes(encode_record(moved))
         for path in (*draft.rglob("*"), draft):
             sync(path)
         discard_checkpoint(project)

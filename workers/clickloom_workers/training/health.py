@@ -2,14 +2,16 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import UTC, datetime
+from datetime import datetime
 from pathlib import Path
 
 import msgspec
 
 from clickloom_featurestore.durable import read_hint, write_record
 from clickloom_featurestore.locks import exclusive
+from clickloom_featurestore.log.manifest import FORGOTTEN, read_manifest
 from clickloom_featurestore.project import Project
+from clickloom_models.units import datetime_of
 from clickloom_workers.training.result import TrainResult
 
 FORMAT = 1
@@ -45,7 +47,7 @@ class Health(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     runs: tuple[Run, ...] = ()
     quality: tuple[LiveQuality, ...] = ()
-    forgotten: datetime | None = None  # when `forget` last ran
+    forgotten: datetime | None = None  # when `forget` last ran, in state format 1
 
 
 def _folder(project: Project) -> Path:
@@ -64,10 +66,12 @@ def record(project: Project, entry: Run | LiveQuality) -> None:
     write_record(_folder(project) / "health.json", health)
 
 
-def record_forgetting(project: Project) -> None:
-    _folder(project).mkdir(exist_ok=True)
-    health = msgspec.structs.replace(read_health(project), forgotten=datetime.now(UTC))
-    write_record(_folder(project) / "health.json", health)
+def last_forget(project: Project) -> datetime | None:
+    manifest = read_manifest(project.log)
+    if manifest.format == 1:
+        return read_health(project).forgotten
+    segments = manifest.table(FORGOTTEN).segments
+    return datetime_of(segments[-1].max_us) if segments else None
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from clickloom_featurestore.registry import Registry
 from clickloom_models.click.archive import read_archive, write_archive
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.training.health import read_health
+from clickloom_workers.training.health import last_forget
 
 _log = logging.getLogger(__name__)
 
@@ -47,7 +47,7 @@ def served_model(project: Project) -> Live | None:
 
 def holds_forgotten(project: Project, version: int) -> bool:
     """Whether it may have been fitted to someone whom `forget` has removed since."""
-    if (forgotten := read_health(project).forgotten) is None:
+    if (forgotten := last_forget(project)) is None:
         return False
     with suppress(ClickloomError):
         return Registry(project.models).card(version).created <= forgotten

@@ -15,7 +15,7 @@ from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.features import TEXT_FEATURES
 from clickloom_featurestore.history import History, Replay, Replayed
 from clickloom_featurestore.labels import Labels, Stretch
-from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
+from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.settings import Settings
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
@@ -125,22 +125,8 @@ def most_rows(settings: Settings) -> int:
 
 
 def plan_sample(history: History, labels: Labels, window_us: int) -> Plan:
-    """The labelled rows of the newest `window_us`, or with 0 of all time, within `train.memory`.
-
-    A stray timestamp can carry the window past the log. So one with too few clicks counts back
-    from the click that makes them enough.
-    """
-    if not window_us:
-        return plan_since(history, labels, 0)
-    least, start_us = history.project.settings.train.min_clicks, labels.closed_us - window_us
-
-    def newest_clicks(since_us: int) -> Array:
-        clicks = history.log.between(CLICKS, since_us, labels.closed_us)
-        return clicks.select(pl.col("time_us").top_k(least)).collect().to_series().to_numpy()
-
-    if len(newest_clicks(start_us)) < least:
-        start_us = int(newest_clicks(0).min(initial=labels.closed_us)) - window_us
-    return plan_since(history, labels, start_us)
+    """The labelled rows of the newest `window_us`, or with 0 of all time, within `train.memory`."""
+    return plan_since(history, labels, labels.closed_us - window_us if window_us else 0)
 
 
 def plan_since(history: History, labels: Labels, start_us: int) -> Plan:

@@ -1,19 +1,22 @@
 """Backing the state up, and restoring it."""
 
 import shutil
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from clickloom_featurestore.damage import DamageError
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings import differing
-from clickloom_featurestore.swap import swap_in
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.upkeep.snapshot import recover, snapshot
+from clickloom_workers.pipeline import recover
+from clickloom_workers.upkeep.snapshot import replace_state, snapshot
 from clickloom_workers.upkeep.vault import Entry, Index, Vault, digest_of, open_vault
+from clickloom_workers.upkeep.verify import require_sound
 
 
 class Copied(NamedTuple):
@@ -29,25 +32,30 @@ class NoBackupError(ClickloomError):
 
 
 def backup(project: Project, target: Path | str) -> Copied:
-    """Make `target` hold the state as of now. A writer may carry on beside it."""
+    """Make `target` hold the state as of now. A writer may carry on beside it.
+
+    Damaged state is refused, and what is damaged in `target` is sent again.
+    """
+    require_sound(project)
     with open_vault(target) as vault, snapshot(project) as copy:
         if vault.folder and vault.folder.is_relative_to(project.state):
             raise ClickloomError(f"{vault.name} is inside the state folder. Choose another place.")
-        manifest, previous = read_manifest(copy.log), vault.index()
+        manifest, previous = read_manifest(copy.log), _sound_index(vault)
         log = Log(copy.log, manifest)
         if previous:
             _require_successor(log, previous, vault.name)
         stop = manifest.table(IMPRESSIONS).stop
         earlier = previous.files if previous else ()
-        entries, sizes, copied_bytes = _entries(copy.state, earlier), vault.sizes(), 0
-        stored = {entry.digest for entry in earlier if sizes.get(entry.digest) == entry.size}
+        entries, copied_bytes = _entries(copy.state, earlier), 0
+        wanted = {entry.digest for entry in entries} & {entry.digest for entry in earlier}
+        stored = set(filter(vault.get, wanted))
         for entry in entries:
             if entry.digest not in stored:
                 vault.put(copy.state / entry.path, entry.digest)
                 stored.add(entry.digest)
                 copied_bytes += entry.size
         sizes = vault.sizes()
-        if vault.index() != previous or any(sizes.get(e.digest) != e.size for e in entries):
+        if _sound_index(vault) != previous or any(sizes.get(e.digest) != e.size for e in entries):
             raise ClickloomError(
                 f"Another backup was written to {vault.name} meanwhile, and stands. "
                 "Let only one project back up to each place."
@@ -74,8 +82,27 @@ def restore(project: Project, source: Path | str) -> Copied:
         with open_vault(source) as vault:
             index = _download(vault, copy)
         recover(copy)
-        swap_in(project.state, copy.state)
+        replace_state(project, copy)
         return _summary(index, sum(entry.size for entry in index.files))
+
+
+def verify_backup(place: Path | str) -> list[DamageError]:
+    """Read every file of a backup, and return those that are missing or changed."""
+    with open_vault(place) as vault:
+        while True:
+            try:
+                index = _finished_index(vault)
+            except DamageError as error:
+                return [error]
+            faults = [vault.damage(entry) for entry in index.files if not vault.get(entry.digest)]
+            if not faults or vault.index() == index:  # else a newer backup has taken its place
+                return faults
+
+
+def _sound_index(vault: Vault) -> Index | None:
+    with suppress(DamageError):
+        return vault.index()
+    return None
 
 
 def _require_successor(log: Log, previous: Index, place: str) -> None:
@@ -122,10 +149,7 @@ def _download(vault: Vault, copy: Project) -> Index:
         else:
             break
         if vault.index() == index:
-            raise ClickloomError(
-                f"The backup in {vault.name} is damaged: its {entry.path} is missing or changed. "
-                "Restore another. Nothing was written."
-            )
+            raise vault.damage(entry)
     placed: dict[str, Path] = {}
     for entry in index.files:
         (path := copy.state / entry.path).parent.mkdir(parents=True, exist_ok=True)
@@ -136,9 +160,14 @@ def _download(vault: Vault, copy: Project) -> Index:
     return index
 
 
-def _usable_index(vault: Vault, project: Project) -> Index:
+def _finished_index(vault: Vault) -> Index:
     if (index := vault.index()) is None:
         raise NoBackupError(f"{vault.name} holds no finished backup. Check the place.")
+    return index
+
+
+def _usable_index(vault: Vault, project: Project) -> Index:
+    index = _finished_index(vault)
     if changed := differing(index.shape, project.settings.shape()):
         raise ClickloomError(
             f"The backup in {vault.name} was made with other values of {', '.join(changed)}. "

@@ -7,22 +7,24 @@ It never changes once the manifest names it. The next is made from a clone.
 """
 
 import secrets
-import time
 from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec.structs import replace
 
-from clickloom_featurestore.cells.disk import DATABASE, Disk, clone_cells
+from clickloom_featurestore.cells.disk import Disk, clone_cells
 from clickloom_featurestore.cells.sweep import IsDead, sweep
 from clickloom_featurestore.cells.table import CELL
+from clickloom_featurestore.checksums import checksum_of
 from clickloom_featurestore.counter_layout import COUNTER, CounterLayout
 from clickloom_featurestore.durable import sync
 from clickloom_featurestore.families import USER, hashed_fields
 from clickloom_featurestore.history import History, Span
 from clickloom_featurestore.log.manifest import Base
+from clickloom_featurestore.rocks import DATABASE
 from clickloom_featurestore.settings import Settings
 from clickloom_models.coec import FLOOR
 from clickloom_models.jit import Array
@@ -61,6 +63,7 @@ def fold_base(history: History, time_us: int, pause: Callable[[], None] = lambda
     settings, earlier = history.project.settings, history.log.manifest.base
     layout, folder = CounterLayout.of(settings), history.log.folder / new_base_name()
     if earlier:
+        earlier.check(history.log.folder)
         clone_cells(history.log.folder / earlier.folder / OWNERS, folder / OWNERS)
     with open_owners(folder) as owners:
         with history.resume(layout, folder, keep=True) as replay:
@@ -75,15 +78,23 @@ def fold_base(history: History, time_us: int, pause: Callable[[], None] = lambda
                 owners.delete(dead)
     for path in (folder / DATABASE, folder / OWNERS, folder):
         sync(path)
-    return Base(
-        folder.name, time_us, (earlier.families if earlier else {}) | key_meanings(settings)
-    )
+    families = (earlier.families if earlier else {}) | key_meanings(settings)
+    return with_checksums(history.log.folder, Base(folder.name, time_us, families))
+
+
+def with_checksums(log_folder: Path, base: Base) -> Base:
+    """Of the files that a clone reads. A filter has its own, and can be made again."""
+    folder = log_folder / base.folder
+    paths = (path for name in ("*.sst", "MANIFEST-*", "CURRENT") for path in folder.rglob(name))
+    sizes = {path: path.stat().st_size for path in paths}
+    files = {p.relative_to(folder).as_posix(): (n, checksum_of(p, n)) for p, n in sizes.items()}
+    return replace(base, files=files)
 
 
 def faded(layout: CounterLayout, time_us: int, newest_us: int) -> IsDead:
     """Keys that read as null from this moment on, unless they are seen again."""
     half_lives_us = sorted(set(layout.families["half_life_us"].tolist()) - {0.0})
-    future_us = 1.1 * max(newest_us, time.time() * 1e6)
+    future_us = 1.1 * newest_us
 
     def is_dead(cells: Array, starts: Array) -> Array:
         counters = cells.view(COUNTER)

@@ -4,10 +4,10 @@ Their impressions stay as bare rows: an ad, a position, a time and a click. So t
 stand, and the state becomes what it would be had those events come with no other field.
 """
 
-import json
-import re
 import shutil
+import time
 from collections.abc import Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,26 +22,30 @@ from clickloom_featurestore.cells.table import CELL
 from clickloom_featurestore.counter_layout import COUNTER, CounterLayout
 from clickloom_featurestore.families import AD_FIELDS, text_fields
 from clickloom_featurestore.keys import hash_column, hash_fields
+from clickloom_featurestore.log.manifest import FORGOTTEN, Tallies
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CATALOGUE_REDO, DEAD_LETTERS, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings import Settings
-from clickloom_featurestore.swap import swap_in
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-from clickloom_workers.training.health import record_forgetting, trainer_lock
+from clickloom_workers.pipeline import recover
+from clickloom_workers.training.health import trainer_lock
 from clickloom_workers.upkeep.base import (
     OWNERS,
     new_base_name,
     open_cells,
     open_owners,
     user_families,
+    with_checksums,
 )
-from clickloom_workers.upkeep.snapshot import recover, snapshot
+from clickloom_workers.upkeep.letter_users import are_theirs, fingerprints
+from clickloom_workers.upkeep.snapshot import replace_state, snapshot
+from clickloom_workers.upkeep.verify import require_sound
 
-_BINARY = re.compile(rb"[\x00-\x08]")
+_LETTERS_AT_ONCE = 1024
 _ROUNDING = 1e-12  # of a sum: what is left below this was all theirs
 
 
@@ -51,20 +55,30 @@ class Forgotten(NamedTuple):
     counters: int
 
 
-def forget(project: Project, user_ids: Sequence[str]) -> Forgotten:
-    """All or nothing. It takes the writer lock, and waits for readers of the log."""
+def forget(project: Project, user_ids: Sequence[str], *, dry_run: bool = False) -> Forgotten:
+    """All or nothing. It takes the writer lock, and waits for readers of the log.
+
+    A dry run does the same work on a copy and throws that away, so a writer may run beside it.
+    """
     users = pl.Series([each.strip() for each in user_ids], dtype=pl.String)
     if users.is_empty() or "" in users:
         raise ClickloomError("A user id is empty. Give each as it is in the events.")
     settings, hashes = project.settings, hash_column(users)
-    with project.writer_lock(), trainer_lock(project), snapshot(project) as copy:
-        project.manifest()
+    project.manifest()
+    require_sound(project)
+    with (
+        nullcontext() if dry_run else project.writer_lock(),
+        nullcontext() if dry_run else trainer_lock(project),
+        snapshot(project) as copy,
+    ):
         recover(copy)
         with LogWriter(copy.log, settings.shape()) as writer:
             rows = _strip_impressions(writer, users, settings)
-            letters = _drop_dead_letters(writer, users)
+            letters = _drop_dead_letters(writer, fingerprints(users), settings)
             writer.rewrite(CATALOGUE_REDO, lambda _: True, lambda _: pl.DataFrame())  # all folded
             older_keys = _erase_from_base(writer, rows, hashes, settings)
+            people = pl.DataFrame({"time_us": time.time_ns() // 1000, "user": fingerprints(users)})
+            writer.commit({FORGOTTEN: people}, Tallies(), writer.manifest.newest_us, {})
         with open_cells(copy.counters, settings.counters.memory.bytes) as cells:
             counters = _erase(cells, rows, older_keys, END_OF_TIME_US, settings)
         with open_cells(copy.catalogue, settings.join.table_bytes) as profiles:
@@ -72,8 +86,9 @@ def forget(project: Project, user_ids: Sequence[str]) -> Forgotten:
             profiles.compact()
         for untouched in (copy.matrix, copy.models):
             shutil.rmtree(untouched, ignore_errors=True)
-        record_forgetting(copy)  # in a folder with no checkpoint and no stand-in
-        swap_in(project.state, copy.state)
+        (copy.state / "training").mkdir(exist_ok=True)  # replaces the trainer's cache and candidate
+        if not dry_run:
+            replace_state(project, copy)
     return Forgotten(len(rows), letters, counters)
 
 
@@ -95,28 +110,10 @@ def _strip_impressions(writer: LogWriter, users: pl.Series, settings: Settings) 
     return rows
 
 
-def _drop_dead_letters(writer: LogWriter, users: pl.Series) -> int:
-    """Such a record has no fields to go by, so any that has the id as a whole word is dropped.
-
-    A binary one has no words: in Avro and Protobuf, the length before an id may be a letter.
-    """
-    spellings = {
-        spelling.encode()
-        for user in users
-        for plain in (user, json.dumps(user)[1:-1], json.dumps(user, ensure_ascii=False)[1:-1])
-        for spelling in (plain, plain.replace("/", "\\/"))
-    }
-    anywhere = re.compile(b"|".join(map(re.escape, spellings)))
-    as_word = re.compile(rb"(?<!\w)(?:%b)(?!\w)" % anywhere.pattern)
-    found = pl.Series(
-        [
-            seq
-            for letters in writer.log.batches(DEAD_LETTERS, 0, 1 << 16)
-            for seq, record in letters.select("seq", "record").iter_rows()
-            if record and (anywhere if _BINARY.search(record) else as_word).search(record)
-        ],
-        dtype=pl.Int64,
-    )
+def _drop_dead_letters(writer: LogWriter, users: Array, settings: Settings) -> int:
+    parts = writer.log.batches(DEAD_LETTERS, 0, _LETTERS_AT_ONCE)
+    theirs = (letters["seq"].filter(are_theirs(letters, users, settings)) for letters in parts)
+    found = pl.concat([pl.Series(dtype=pl.Int64), *theirs])
     writer.rewrite(
         DEAD_LETTERS,
         lambda segment: found.is_between(segment.first, segment.stop, "left").any(),
@@ -139,7 +136,7 @@ def _erase_from_base(
             owners.compact()
         with open_cells(folder, settings.counters.memory.bytes) as cells:
             _erase(cells, rows, keys, base.time_us, settings)
-        writer.amend(base=replace(base, folder=folder.name))
+        writer.amend(base=with_checksums(writer.folder, replace(base, folder=folder.name)))
     return keys
 
 

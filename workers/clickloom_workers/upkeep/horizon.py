@@ -1,7 +1,7 @@
 """How far back the log reaches, and which events come too late for it.
 
-Time is cut into steps, and only steps with traffic count towards retention. So neither a pause nor
-stray timestamps age the log. The horizon depends on the sequence of events alone, not on batches,
+Time is cut into steps, and only steps with traffic count towards retention, so a pause does not age
+the log. Nor do timestamp outliers. The horizon depends on the sequence of events, not on batches,
 so replicas that read one topic agree on every event.
 """
 
@@ -16,6 +16,7 @@ from clickloom_featurestore.log.manifest import Horizon
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.tables import IMPRESSIONS, REJECT_SCHEMA
 from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.stream_time import count_before_outliers, usual_traffic
 from clickloom_models.jit import Array
 from clickloom_models.units import datetime_of
 from clickloom_workers.events import Kind
@@ -73,9 +74,9 @@ def _reviewed(horizon: Horizon, settings: Settings) -> Horizon:
     time_us, step_us = horizon.time_us, horizon.step_us
     traffic = {step: n for step, n in horizon.traffic.items() if (step + 1) * step_us > time_us}
     if len(traffic) >= STEPS + _SPARE_STEPS:
-        counts = np.sort(list(traffic.values()))
-        usual = counts[np.searchsorted(counts.cumsum(), counts.sum() / 2)]  # the median event's
-        busy = sorted(step for step, count in traffic.items() if count * _QUIET >= usual)
+        steps, counts = np.array(sorted(traffic.items())).T
+        past = count_before_outliers(steps * step_us, counts, settings.input.max_gap.us)
+        busy = steps[:past][counts[:past] * _QUIET >= usual_traffic(counts[:past])].tolist()
         if len(busy) >= STEPS + _SPARE_STEPS:
             margin_us = settings.join.window.us + settings.join.skew.us
             time_us = max(time_us, busy[-STEPS - _SPARE_STEPS] * step_us - margin_us)
@@ -101,4 +102,5 @@ def _dead_letters(events: pl.DataFrame, earliest_us: int) -> pl.DataFrame:
         cause=pl.lit(TOO_OLD),
         detail=pl.lit(detail),
         record=record.struct.json_encode().cast(pl.Binary),
+        key=pl.lit(None, pl.Binary),
     )

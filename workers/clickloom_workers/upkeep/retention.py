@@ -13,6 +13,7 @@ from concurrent.futures import CancelledError, Future, ThreadPoolExecutor
 from threading import Event
 
 import polars as pl
+from msgspec.structs import replace
 
 from clickloom_featurestore.cells.store import CellStore
 from clickloom_featurestore.cells.sweep import IsDead, sweep
@@ -20,9 +21,9 @@ from clickloom_featurestore.counter_layout import CounterLayout
 from clickloom_featurestore.history import History
 from clickloom_featurestore.log.manifest import Base
 from clickloom_featurestore.log.reader import END_OF_TIME_US, open_log
-from clickloom_featurestore.log.tables import CLICKS, DEAD_LETTERS, IMPRESSIONS
+from clickloom_featurestore.log.tables import CLICKS, DEAD_LETTERS, IMPRESSIONS, UNJOINED
 from clickloom_featurestore.log.writer import LogWriter
-from clickloom_featurestore.matrix_snapshots import list_snapshots
+from clickloom_featurestore.matrix_index import list_snapshots, update_index
 from clickloom_featurestore.project import Project
 from clickloom_workers.allocators import return_freed_memory
 from clickloom_workers.stages.ledger import expired
@@ -38,13 +39,10 @@ class Retention:
         self,
         project: Project,
         writer: LogWriter,
-        ledger: CellStore,
-        catalogue: CellStore,
-        counters: CellStore,
+        stores: Callable[[], dict[str, CellStore]],
         drain: Callable[[], None],
     ) -> None:
-        self._project, self._writer, self._drain = project, writer, drain
-        self._ledger, self._catalogue, self._counters = ledger, catalogue, counters
+        self._project, self._writer, self._stores, self._drain = project, writer, stores, drain
         self._thread, self._closing = ThreadPoolExecutor(1, "retention"), Event()
         self._job: Future[Base] | None = None
         if (horizon := resumed(writer.log, project.settings)) != writer.manifest.horizon:
@@ -77,21 +75,23 @@ class Retention:
         if manifest.horizon.time_us > manifest.start_us:
             # Recovery must never need a row that is about to go.
             self._drain()
-            for store in (self._ledger, self._catalogue, self._counters):
+            for store in self._stores().values():
                 store.fold()
-            self._job = self._thread.submit(self._prepare, manifest.horizon.time_us)
+            ends = manifest.ends(IMPRESSIONS, CLICKS)
+            self._job = self._thread.submit(self._prepare, manifest.horizon.time_us, ends)
         return self._job is not None
 
-    def _prepare(self, time_us: int) -> Base:
+    def _prepare(self, time_us: int, ends: dict[str, int]) -> Base:
         with open_log(self._project.log) as log:
             base = fold_base(History(self._project, log), time_us, self._pause)
         layout = CounterLayout.of(self._project.settings)
-        self._sweep(self._ledger, expired(time_us))
-        self._sweep(self._catalogue, profiles_before(log.folder, time_us))
-        self._sweep(self._counters, faded(layout, time_us, log.manifest.newest_us))
-        return base
+        self._sweep("ledger", expired(time_us))
+        self._sweep("catalogue", profiles_before(log.folder, time_us))
+        self._sweep("counters", faded(layout, time_us, log.manifest.newest_us))
+        return replace(base, ends=ends)
 
-    def _sweep(self, store: CellStore, is_dead: IsDead) -> None:
+    def _sweep(self, name: str, is_dead: IsDead) -> None:
+        store = self._stores()[name]
         steps = sweep(store.disk, is_dead)
         while store.between_folds(lambda: next(steps, None)) is not None:
             self._pause()
@@ -106,13 +106,13 @@ class Retention:
         earlier = self._writer.log.between(CLICKS, -END_OF_TIME_US, base.time_us)
         awaited = earlier.filter(pl.col("click_us") >= base.time_us).select(pl.min("time_us"))
         kept_us = awaited.collect().item() or base.time_us
-        for table in (IMPRESSIONS, CLICKS):
+        for table in (IMPRESSIONS, CLICKS, UNJOINED):
             self._drop(table, kept_us)
         self._writer.amend(base=base)
         self._writer.flush()
         snapshots = list_snapshots(self._project.matrix)
-        for saved in [each for each in snapshots if each.trained_until_us < kept_us][:-1]:
-            saved.path.unlink(missing_ok=True)
+        older = [each for each in snapshots if each.trained_until_us < kept_us]
+        update_index(self._project.matrix, dropped=older[:-1])
 
     def _expire_dead_letters(self) -> None:
         """By the wall clock: a record that could not be read has no time of its own."""

@@ -8,7 +8,7 @@ Replacing the index is the only commit. A content is trusted only if the index l
 
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import datetime
 from pathlib import Path
 from typing import IO, Annotated, Any
@@ -18,7 +18,8 @@ import pyarrow as pa
 import xxhash
 from pyarrow import fs
 
-from clickloom_featurestore.durable import decode_record, sync
+from clickloom_featurestore.damage import DamageError
+from clickloom_featurestore.durable import decode_record, encode_record, sync
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.reading.inputs import URL, require_escaped_secret, without_secrets
 
@@ -27,6 +28,7 @@ INDEX, FILES = "clickloom-backup.json", "clickloom-files"
 _DIGEST = "[0-9a-f]{32}"
 _PART = r"\w[\w.-]*"  # so that no path leaves the state folder
 _CHUNK_BYTES = 8 << 20
+_REMEDY = "Run `clickloom backup` to that place again to mend it, or restore another backup."
 
 
 class Entry(msgspec.Struct, frozen=True, array_like=True):
@@ -71,8 +73,7 @@ class Vault:
             return None
         with self._store.open_input_stream(path, None) as file:
             text = file.read()
-        remedy = "Use another place, or delete that file."
-        return decode_record(text, Index, FORMAT, f"{self.name}/{INDEX}", remedy)
+        return decode_record(text, Index, FORMAT, f"{self.name}/{INDEX}", _REMEDY)
 
     def sizes(self) -> dict[str, int]:
         """Of the contents that are there, whole or not."""
@@ -84,19 +85,23 @@ class Vault:
         with path.open("rb") as source, self._writing(f"{FILES}/{digest}") as copy:
             digest_of(source, copy)
 
-    def get(self, digest: str, path: Path) -> bool:
-        """Whether the content was there, and is what its digest says."""
+    def get(self, digest: str, path: Path | None = None) -> bool:
+        """Whether the content was there, and is what its digest says. It is copied to `path`."""
         try:
             source = self._store.open_input_stream(f"{self._root}/{FILES}/{digest}", None)
         except FileNotFoundError:
             return False
-        with source, path.open("wb") as copy:
+        with source, path.open("wb") if path else nullcontext() as copy:
             return digest_of(source, copy) == digest
+
+    def damage(self, entry: Entry) -> DamageError:
+        cause = f"this copy of {entry.path} is missing or changed"
+        return DamageError(f"{self.name}/{FILES}/{entry.digest}", cause, _REMEDY)
 
     def commit(self, index: Index) -> None:
         """Make this the backup, then delete the contents that it does not need."""
         with self._writing(f"{INDEX}.draft") as file:
-            file.write(msgspec.json.encode(index))
+            file.write(encode_record(index))
         self._sync(FILES)
         self._store.move(f"{self._root}/{INDEX}.draft", f"{self._root}/{INDEX}")
         self._sync("")
