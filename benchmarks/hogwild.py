@@ -21,9 +21,9 @@ import psutil
 from benchmarks.benchmark import Benchmark, Cases
 from benchmarks.inputs import ingested
 from benchmarks.timing import Row
+from clickloom_featurestore.embedding.matrix import MatrixWriter
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_featurestore.matrix import MatrixWriter
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.metrics import auc

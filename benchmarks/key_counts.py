@@ -7,8 +7,8 @@ from typing import NamedTuple
 import polars as pl
 
 from benchmarks.inputs import SEED, cached
-from clickloom_featurestore.cells.table import CELL
-from clickloom_featurestore.config import make_settings
+from clickloom_featurestore.settings.loading import make_settings
+from clickloom_featurestore.storage.hash_table import CELL
 from clickloom_workers.simulator.market import Market
 
 AGE_BANDS = (18, 25, 35, 45, 55, 65)  # where each but the first starts

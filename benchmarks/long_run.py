@@ -19,9 +19,9 @@ from benchmarks.benchmark import Benchmark, Cases
 from benchmarks.timing import Row, clickloom, cpu_s
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.project import Project
-from clickloom_workers.allocators import reuse_freed_memory
-from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.pipeline.pipeline import open_pipeline
 from clickloom_workers.reading.files import FileSource
+from clickloom_workers.runtime.allocators import reuse_freed_memory
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
 

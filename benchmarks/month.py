@@ -17,10 +17,10 @@ import numpy as np
 import polars as pl
 
 from benchmarks.timing import cpu_s
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Registry
+from clickloom_featurestore.registry.registry import Registry
 from clickloom_models.hashing import hash_strings
 from clickloom_models.strings import Strings
 from clickloom_workers.jobs.ingest import ingest

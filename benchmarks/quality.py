@@ -25,11 +25,11 @@ from films import Films
 from quality_oracle import oracles
 from timing import PEER_PYTHON, print_rows
 
-from clickloom_featurestore.config import make_settings
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.train_settings import TrainSettings
+from clickloom_featurestore.settings.loading import make_settings
+from clickloom_featurestore.settings.train import TrainSettings
 from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.fit_encoder import fit_encoder
 from clickloom_models.click.options import ModelOptions

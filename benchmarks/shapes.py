@@ -15,7 +15,7 @@ import polars as pl
 from google.protobuf import descriptor_pb2, message_factory
 
 from benchmarks.inputs import cached, write_chunk
-from clickloom_featurestore.families import AD_FIELDS, ATTRIBUTES, text_fields
+from clickloom_featurestore.settings.families import AD_FIELDS, ATTRIBUTES, text_fields
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.traffic import Chunk, clicks_of
 

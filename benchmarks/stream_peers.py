@@ -12,10 +12,10 @@ from benchmarks.inputs import cached, code_version, is_impression, lines_of, wri
 from benchmarks.key_counts import AGE_BANDS
 from benchmarks.timing import PEER_PYTHON, PEER_SOURCES, PEERS, BenchmarkError, Child, clickloom
 from benchmarks.topics import fill
-from clickloom_featurestore.config import make_settings
-from clickloom_featurestore.keys import as_text
-from clickloom_featurestore.online import OnlineReader
+from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.settings.loading import make_settings
+from clickloom_featurestore.storage.keys import as_text
 from infra.broker import Broker
 
 _PROBES = 100

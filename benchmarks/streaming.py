@@ -21,10 +21,10 @@ from benchmarks.inputs import compile_kernels, events, lines_of
 from benchmarks.stream_peers import FAUST, QUIX, STREAMS, Peer, our_counts, peer_cpu_s
 from benchmarks.timing import Cost, Row, clickloom, require_equal, started
 from benchmarks.topics import counted, fill, kafka_project
+from clickloom_featurestore.embedding.matrix import MatrixReader
+from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_featurestore.matrix import MatrixReader
-from clickloom_featurestore.online import OnlineReader
 from clickloom_featurestore.project import Project
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import open_consumer

@@ -3,8 +3,8 @@
 from itertools import groupby
 from pathlib import Path
 
-from clickloom_featurestore.config import known_settings, make_settings
-from clickloom_featurestore.features import feature_views
+from clickloom_featurestore.features.views import feature_views
+from clickloom_featurestore.settings.loading import known_settings, make_settings
 from clickloom_workers.jobs.init import describe
 
 FOLDER = Path(__file__).parent

@@ -3,8 +3,8 @@
 import pytest
 
 # A folder's tests share fixtures, so they stay together. In these, each file stands alone.
-_LOOSE = {"tests", "tests/featurestore", "tests/workers", "tests/workers/cluster"}
-_ALONE = {"tests/workers/upkeep/test_damage.py"}
+_LOOSE = {"tests", *(f"tests/workers/{name}" for name in ("cluster", "jobs", "pipeline"))}
+_ALONE = {"tests/workers/maintenance/test_damage.py"}
 # The first three start together, and share few kernels to compile. The longest follow.
 _FIRST = [
     "tests/models/embedding",
@@ -12,19 +12,19 @@ _FIRST = [
     "tests/infra",
     "tests/workers/reading",
     "tests/manual",
-    "tests/workers/upkeep/test_damage.py",
+    "tests/workers/maintenance/test_damage.py",
     "tests/featurestore/feast_plugin",
     "tests/workers/cluster/test_cluster.py",
     "tests/workers/cluster/test_sharing.py",
-    "tests/workers/test_ranklens.py",
+    "tests/test_ranklens.py",
     "tests/workers/training",
-    "tests/workers/upkeep",
+    "tests/workers/maintenance",
     "tests/workers/monitoring",
-    "tests/workers/test_crashes.py",
-    "tests/workers/test_worker.py",
-    "tests/workers/test_counting.py",
-    "tests/workers/test_cli.py",
-    "tests/workers/test_faust_app.py",
+    "tests/workers/pipeline/test_crashes.py",
+    "tests/workers/jobs/test_worker.py",
+    "tests/workers/pipeline/test_counting.py",
+    "tests/workers/cli",
+    "tests/workers",
     "tests/workers/kafka",
 ]
 

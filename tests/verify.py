@@ -5,10 +5,10 @@ from itertools import compress
 
 import numpy as np
 
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
+from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_featurestore.online import OnlineReader
 from tests.reference import AD_FIELDS, field_value, identity
 
 KEY_FIELDS = ["query", "user_id", "ad_id", *AD_FIELDS, "age", "gender"]

@@ -2,11 +2,11 @@
 
 import msgspec
 
-from clickloom_featurestore.damage import REBUILD, DamageError
-from clickloom_featurestore.durable import read_hint, read_record, write_record
 from clickloom_featurestore.log.manifest import CLICKS, IMPRESSIONS, Manifest, read_manifest
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.swap import finish_swap
+from clickloom_featurestore.storage.atomic_files import read_hint, read_record, write_record
+from clickloom_featurestore.storage.damage import REBUILD, DamageError
+from clickloom_featurestore.storage.swap import finish_swap
 
 FORMAT = 1
 _FILE = "labels.json"

@@ -9,12 +9,12 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Self
 
-from clickloom_featurestore.config import load_settings
-from clickloom_featurestore.damage import REBUILD, DamageError
-from clickloom_featurestore.locks import try_exclusive
 from clickloom_featurestore.log.manifest import Manifest, read_manifest
-from clickloom_featurestore.settings import Settings, differing
-from clickloom_featurestore.swap import finish_swap
+from clickloom_featurestore.settings.loading import load_settings
+from clickloom_featurestore.settings.settings import Settings, differing
+from clickloom_featurestore.storage.damage import REBUILD, DamageError
+from clickloom_featurestore.storage.locks import try_exclusive
+from clickloom_featurestore.storage.swap import finish_swap
 from clickloom_models.errors import ClickloomError
 
 

@@ -10,7 +10,7 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from clickloom_featurestore.config import make_settings
+from clickloom_featurestore.settings.loading import make_settings
 from clickloom_models.units import Size
 from clickloom_workers.cli.main import app
 from tests.conftest import clickloom

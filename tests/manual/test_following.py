@@ -10,7 +10,7 @@ import pytest
 from feast import FeatureStore
 
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Registry
+from clickloom_featurestore.registry.registry import Registry
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.init import init_project
 from clickloom_workers.training.health import read_health

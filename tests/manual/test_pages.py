@@ -3,7 +3,7 @@ import tomllib
 
 import pytest
 
-from clickloom_featurestore.config import make_settings
+from clickloom_featurestore.settings.loading import make_settings
 from clickloom_workers.jobs.init import commented_settings
 from docs import generate
 from tests.manual.pages import PAGES, blocks

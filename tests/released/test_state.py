@@ -12,17 +12,17 @@ from pathlib import Path
 
 import pytest
 
+from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.log.writer import LogWriter
-from clickloom_featurestore.matrix import MatrixReader
 from clickloom_featurestore.project import Project
+from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.lookup import lookup
 from clickloom_workers.jobs.migrate import migrate_project
-from clickloom_workers.pipeline import open_pipeline
-from clickloom_workers.reading.messages import MessageDecoder
-from clickloom_workers.upkeep.backup import backup, restore
-from clickloom_workers.upkeep.rebuild import rebuild
-from clickloom_workers.upkeep.verify import verify
+from clickloom_workers.maintenance.backup import backup, restore
+from clickloom_workers.maintenance.rebuild import rebuild
+from clickloom_workers.maintenance.verify import verify
+from clickloom_workers.pipeline.pipeline import open_pipeline
 from tests.conftest import read_events, write_lines
 from tests.harm import harm
 from tests.processes import run
@@ -74,6 +74,7 @@ def test_its_log_files_merge_with_new_ones(project):
 
     events, old = read_events(project.folder / "events.jsonl"), set(project.log.glob("impr*"))
     decoder = MessageDecoder(project.settings)
+    migrate_project(project)
     with project.writer_lock(), open_pipeline(project) as pipeline:
         for number in range(60):
             events.append(new(number))

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from clickloom_featurestore.cells.table import cell_dtype, toggle_lock
+from clickloom_featurestore.storage.hash_table import cell_dtype, toggle_lock
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array, kernel, step
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from clickloom_featurestore.catalogue.entries import AD_SALT, ENTRY, USER_SALT, fill
 from clickloom_featurestore.catalogue.text_pool import TextPool
-from clickloom_featurestore.cells.reader import CellReader
-from clickloom_featurestore.cells.signals import UnrecoveredError
-from clickloom_featurestore.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
-from clickloom_featurestore.rocks import POSITION_KEY, TEXTS, Secondary, open_read_only
+from clickloom_featurestore.settings.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
+from clickloom_featurestore.storage.reader import CellReader
+from clickloom_featurestore.storage.rocks import POSITION_KEY, TEXTS, Secondary, open_read_only
+from clickloom_featurestore.storage.signals import UnrecoveredError
 from clickloom_models.hashing import combine
 from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings

@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from clickloom_featurestore.cells.disk import encode_keys
-from clickloom_featurestore.cells.read_cache import ENTRY, find_entry, place_entries
+from clickloom_featurestore.storage.disk import encode_keys
+from clickloom_featurestore.storage.read_cache import ENTRY, find_entry, place_entries
 from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
 

@@ -7,11 +7,11 @@ import numpy as np
 import polars as pl
 from rocksdict import WriteBatch, WriteOptions
 
-from clickloom_featurestore.cells.disk import encode_keys
-from clickloom_featurestore.damage import REBUILD, DamageError
-from clickloom_featurestore.keys import hash_column
 from clickloom_featurestore.log.manifest import CATALOGUE
-from clickloom_featurestore.rocks import (
+from clickloom_featurestore.storage.damage import REBUILD, DamageError
+from clickloom_featurestore.storage.disk import encode_keys
+from clickloom_featurestore.storage.keys import hash_column
+from clickloom_featurestore.storage.rocks import (
     POSITION_KEY,
     TEXTS,
     naming_damage,

@@ -19,12 +19,12 @@ from clickloom_featurestore.catalogue.entries import (
     owner_keys,
 )
 from clickloom_featurestore.catalogue.texts import TextStore
-from clickloom_featurestore.cells.redo import after_images
-from clickloom_featurestore.cells.store import CellStore
-from clickloom_featurestore.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
-from clickloom_featurestore.keys import hash_column
 from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.redo import after_images
 from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA
+from clickloom_featurestore.settings.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
+from clickloom_featurestore.storage.keys import hash_column
+from clickloom_featurestore.storage.store import CellStore
 from clickloom_models.jit import Array
 
 _FIELD_NAMES = pl.Series(AD_FIELDS)

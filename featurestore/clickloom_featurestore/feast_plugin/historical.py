@@ -3,13 +3,13 @@
 import pandas as pd
 import polars as pl
 
-from clickloom_featurestore.forks import fork_safe
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.concurrency.forks import fork_safe
+from clickloom_featurestore.features.history import open_history
+from clickloom_featurestore.features.retrieval import retrieve
+from clickloom_featurestore.features.selection import KEYS, Selection
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CATALOGUE, IMPRESSIONS
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.retrieval import retrieve
-from clickloom_featurestore.selection import KEYS, Selection
 from clickloom_models.jit import Array
 from clickloom_models.text.normalize import normalize_column
 

@@ -28,8 +28,8 @@ from clickloom_featurestore.feast_plugin.request import EntityRows, to_columns
 from clickloom_featurestore.feast_plugin.response import Computed, Vector
 from clickloom_featurestore.feast_plugin.source import is_ours
 from clickloom_featurestore.feast_plugin.store_config import StoreConfig, with_inner
-from clickloom_featurestore.online import OnlineReader
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.features.online import OnlineReader
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.units import datetime_of
 

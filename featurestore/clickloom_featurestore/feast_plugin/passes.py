@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from clickloom_featurestore.families import CONTEXT_FIELDS
 from clickloom_featurestore.feast_plugin.views import (
     TEXT_VIEW,
     WHOLE_NUMBER,
     View,
     project_views,
 )
-from clickloom_featurestore.selection import Selection
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.features.selection import Selection
+from clickloom_featurestore.settings.families import CONTEXT_FIELDS
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 

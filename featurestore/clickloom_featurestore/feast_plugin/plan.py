@@ -14,14 +14,14 @@ from feast.protos.feast.serving.ServingService_pb2 import GetOnlineFeaturesRespo
 from feast.protos.feast.types.Value_pb2 import Value
 from feast.type_map import python_values_to_proto_values
 
-from clickloom_featurestore.families import CONTEXT_FIELDS
 from clickloom_featurestore.feast_plugin.passes import Passes, Requested
 from clickloom_featurestore.feast_plugin.request import EntityRows, is_text, to_columns, to_texts
 from clickloom_featurestore.feast_plugin.response import Computed, MixedResponse, OwnResponse
 from clickloom_featurestore.feast_plugin.source import is_ours
-from clickloom_featurestore.online import OnlineReader
-from clickloom_featurestore.selection import KEYS
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.features.online import OnlineReader
+from clickloom_featurestore.features.selection import KEYS
+from clickloom_featurestore.settings.families import CONTEXT_FIELDS
+from clickloom_featurestore.settings.settings import Settings
 
 FeatureRefs: TypeAlias = list[str] | FeatureService
 Columns = dict[str, list[Any]]

@@ -7,7 +7,7 @@ import numpy as np
 from feast.protos.feast.types.Value_pb2 import Value
 from feast.type_map import feast_value_type_to_python_type
 
-from clickloom_featurestore.keys import as_text
+from clickloom_featurestore.storage.keys import as_text
 from clickloom_models.errors import ClickloomError
 
 EntityRows = list[dict[str, Any]] | Mapping[str, Any]

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 from feast import Entity, FeatureService, FeatureView, Field, ValueType
 from feast.types import Float64, Int64, String
 
-from clickloom_featurestore.config import load_settings
-from clickloom_featurestore.families import Family
 from clickloom_featurestore.feast_plugin.source import LogSource
-from clickloom_featurestore.features import feature_views
-from clickloom_featurestore.selection import KEYS, PREDICTION_FEATURES, key_of
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.features.selection import KEYS, PREDICTION_FEATURES, key_of
+from clickloom_featurestore.features.views import feature_views
+from clickloom_featurestore.settings.families import Family
+from clickloom_featurestore.settings.loading import load_settings
+from clickloom_featurestore.settings.settings import Settings
 
 WHOLE_NUMBER = "model_version"  # the one feature that is not a float
 TEXT_VIEW = "text_similarity"

@@ -6,9 +6,15 @@ from typing import Any
 
 import msgspec
 
-from clickloom_featurestore.checksums import check_file, check_size
-from clickloom_featurestore.damage import REBUILD, RESTORE, RESTORE_OR_DROP, DamageError, noted
-from clickloom_featurestore.durable import read_record, write_record
+from clickloom_featurestore.storage.atomic_files import read_record, write_record
+from clickloom_featurestore.storage.checksums import check_file, check_size
+from clickloom_featurestore.storage.damage import (
+    REBUILD,
+    RESTORE,
+    RESTORE_OR_DROP,
+    DamageError,
+    noted,
+)
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"

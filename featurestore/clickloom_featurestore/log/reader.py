@@ -9,7 +9,6 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.locks import shared
 from clickloom_featurestore.log.manifest import (
     END_OF_TIME_US,
     READERS_LOCK,
@@ -18,6 +17,7 @@ from clickloom_featurestore.log.manifest import (
     read_manifest,
 )
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS, schemas
+from clickloom_featurestore.storage.locks import shared
 from clickloom_models.jit import Array
 
 _SAMPLE_EVERY = 256

@@ -4,7 +4,6 @@ from typing import Any
 
 import polars as pl
 
-from clickloom_featurestore.families import text_fields
 from clickloom_featurestore.log.manifest import (
     CATALOGUE,
     CATALOGUE_REDO,
@@ -15,6 +14,7 @@ from clickloom_featurestore.log.manifest import (
     LEDGER_REDO,
     UNJOINED,
 )
+from clickloom_featurestore.settings.families import text_fields
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 
 REDO_SCHEMA = pl.Schema(

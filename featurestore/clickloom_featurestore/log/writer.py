@@ -16,10 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 from msgspec.structs import replace
 
-from clickloom_featurestore.background import give_way
-from clickloom_featurestore.checksums import checksum_of
-from clickloom_featurestore.durable import sync
-from clickloom_featurestore.locks import try_exclusive
+from clickloom_featurestore.concurrency.background import give_way
 from clickloom_featurestore.log.manifest import (
     READERS_LOCK,
     Segment,
@@ -29,6 +26,9 @@ from clickloom_featurestore.log.manifest import (
     write_manifest,
 )
 from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.storage.atomic_files import sync
+from clickloom_featurestore.storage.checksums import checksum_of
+from clickloom_featurestore.storage.locks import try_exclusive
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 
 _MERGE_COUNT = 16

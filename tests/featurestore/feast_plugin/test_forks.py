@@ -9,7 +9,7 @@ import polars as pl
 import pytest
 
 from clickloom_featurestore.feast_plugin.store_config import with_inner
-from clickloom_featurestore.online import OnlineReader
+from clickloom_featurestore.features.online import OnlineReader
 from clickloom_models.embedding.transformer import EmbeddingTransformer
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.export import export

@@ -8,8 +8,8 @@ import pytest
 from feast import FeatureStore
 from feast.infra.offline_stores.file_source import SavedDatasetFileStorage
 
-from clickloom_featurestore import retrieval
-from clickloom_featurestore.matrix import MatrixReader
+from clickloom_featurestore.embedding.matrix import MatrixReader
+from clickloom_featurestore.features import retrieval
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError

@@ -13,11 +13,11 @@ from feast.protos.feast.types.Value_pb2 import RepeatedValue, Value
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from clickloom_featurestore.cells import reader as cell_reader
-from clickloom_featurestore.online import OnlineReader
+from clickloom_featurestore.features.online import OnlineReader
+from clickloom_featurestore.storage import reader as cell_reader
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.ingest import ingest
-from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.pipeline.pipeline import open_pipeline
 from tests.conftest import write_lines
 from tests.trained import impression, keys_of
 

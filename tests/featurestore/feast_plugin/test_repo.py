@@ -8,7 +8,7 @@ from feast import FeatureStore
 from feast.types import Float64
 
 from clickloom_featurestore.feast_plugin.repo import create_repo
-from clickloom_featurestore.online import OnlineReader
+from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
 from infra.redis_server import HOST, free_port, wait_for_port

@@ -9,12 +9,12 @@ from confluent_kafka.admin import AdminClient, NewTopic
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.group import FRESH_S
-from clickloom_workers.cluster.host import run_host
+from clickloom_workers.jobs.cluster_host import run_host
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.worker import run_worker
+from clickloom_workers.maintenance.backup import backup
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
-from clickloom_workers.upkeep.backup import backup
 from tests.conftest import read_events, wait_until, write_lines
 from tests.infra.topics import produce_lines
 from tests.reference import Reference

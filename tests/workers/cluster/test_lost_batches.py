@@ -13,7 +13,7 @@ from clickloom_workers.cluster.group import reset_group
 from clickloom_workers.cluster.origin import find_origin
 from clickloom_workers.cluster.replica import ReplicaSource
 from clickloom_workers.cluster.topics import ensure_topics
-from clickloom_workers.pipeline import MEMBERSHIP
+from clickloom_workers.pipeline.pipeline import MEMBERSHIP
 from tests.conftest import wait_until
 from tests.infra.topics import kafka_settings, produce_lines
 

@@ -14,12 +14,12 @@ import polars as pl
 import psutil
 import pytest
 
+from clickloom_featurestore.embedding.feed import MatrixFeed
+from clickloom_featurestore.embedding.matrix import MatrixReader, MatrixWriter
+from clickloom_featurestore.embedding.snapshot_index import list_snapshots
 from clickloom_featurestore.labels import read_labels
-from clickloom_featurestore.live_model import LiveModel
-from clickloom_featurestore.matrix import MatrixReader, MatrixWriter
-from clickloom_featurestore.matrix_feed import MatrixFeed
-from clickloom_featurestore.matrix_index import list_snapshots
-from clickloom_featurestore.registry import DataRange, Listing, Registry
+from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.registry import DataRange, Listing, Registry
 from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.embedding.options import EmbeddingOptions

@@ -7,7 +7,7 @@ from threading import Event
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, Producer, TopicPartition
 
-from clickloom_workers.cluster.host import run_host
+from clickloom_workers.jobs.cluster_host import run_host
 from clickloom_workers.jobs.worker import run_worker
 from tests.conftest import new_project, wait_until
 from tests.infra.topics import kafka_settings

@@ -12,11 +12,11 @@ import pytest
 from google.protobuf import descriptor_pool, message_factory, text_format, timestamp_pb2
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
-from clickloom_featurestore.config import make_settings
+from clickloom_featurestore.settings.loading import make_settings
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.worker import run_worker
 from clickloom_workers.kafka.framing import Unframer
-from clickloom_workers.reading.messages import MessageDecoder
 from tests.conftest import wait_until
 from tests.infra.topics import kafka_settings, produce_lines, read_topic
 from tests.workers.kafka.registry import StandIn
@@ -140,7 +140,7 @@ def test_framed_message_without_a_registry_names_the_setting(registry):
 
 def test_missing_extra_makes_a_dead_letter_that_names_its_install_command(registry, monkeypatch):
     message = avro_writer(registry)(shown(1))
-    monkeypatch.delitem(sys.modules, "clickloom_workers.kafka.avro", raising=False)
+    monkeypatch.delitem(sys.modules, "clickloom_workers.events.avro", raising=False)
     monkeypatch.setitem(sys.modules, "fastavro", None)
     assert "pip install 'clickloom[avro]'" in decode(registry.url, [message]).rejects["detail"][0]
 

@@ -1,6 +1,6 @@
 import pytest
 
-from clickloom_featurestore.settings import KafkaSettings
+from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.kafka.client import open_producer
 from clickloom_workers.kafka.outgoing import Outgoing, deliver

@@ -9,16 +9,16 @@ import pytest
 from confluent_kafka import admin as acl
 from rich.pretty import pretty_repr
 
-from clickloom_featurestore.config import make_settings
+from clickloom_featurestore.settings.loading import make_settings
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.cluster.host import run_host
+from clickloom_workers.jobs.cluster_host import run_host
 from clickloom_workers.jobs.status import status
 from clickloom_workers.jobs.worker import run_worker
 from clickloom_workers.kafka.client import open_admin
 from clickloom_workers.kafka.framing import Unframer
 from infra.broker import NoBrokerError, local_broker
 from tests.infra.topics import produce_lines
-from tests.workers.test_worker import impressions
+from tests.workers.jobs.test_worker import impressions
 
 PASSWORD = "open-s3same"
 PLAIN_LISTENERS = "PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT"

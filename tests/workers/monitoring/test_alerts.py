@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 
 from clickloom_workers.monitoring.endpoint import exporting
 from clickloom_workers.monitoring.heartbeat import Heartbeat, TableUse, write_heartbeat
-from clickloom_workers.monitoring.pulse import open_pulse
+from clickloom_workers.monitoring.heartbeat_writer import open_pulse
 from clickloom_workers.monitoring.requests import collecting_requests, timed
 from tests.infra.topics import kafka_settings
 from tests.workers.monitoring.projects import program

@@ -15,7 +15,7 @@ from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.children import Children
 from clickloom_workers.jobs.status import status
 from clickloom_workers.jobs.worker import run_worker
-from clickloom_workers.monitoring.logs import configure_logs, log_event
+from clickloom_workers.runtime.logs import configure_logs, log_event
 from tests.conftest import clickloom, wait_until
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.workers.monitoring.scraping import fetch, running
@@ -132,7 +132,7 @@ def test_child_process_logs_its_crash_as_json(capfd):
 
 def test_crash_in_native_code_leaves_the_stacks_in_the_log():
     script = (
-        "import os, resource; from clickloom_workers.monitoring.logs import configure_logs;"
+        "import os, resource; from clickloom_workers.runtime.logs import configure_logs;"
         "resource.setrlimit(resource.RLIMIT_CORE, (0, 0)); configure_logs(); os.abort()"
     )
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

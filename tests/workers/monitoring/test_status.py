@@ -8,8 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from clickloom_featurestore.labels import read_labels
-from clickloom_featurestore.locks import exclusive
 from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.storage.locks import exclusive
 from clickloom_workers.jobs.status import status
 from clickloom_workers.monitoring.checks import run_checks
 from clickloom_workers.monitoring.heartbeat import LOCK, Heartbeat, write_heartbeat

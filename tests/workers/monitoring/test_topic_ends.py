@@ -3,7 +3,7 @@ from contextlib import closing
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from clickloom_featurestore.settings import KafkaSettings
+from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_workers.monitoring import topic_ends
 from clickloom_workers.monitoring.topic_ends import TopicEnds
 from tests.conftest import wait_until

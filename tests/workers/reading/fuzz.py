@@ -18,10 +18,10 @@ from clickloom_models.errors import ClickloomError
 from clickloom_models.strings import Strings
 from clickloom_models.text.normalize import normalize
 from clickloom_models.text.tokens import MAX_WORD_BYTES, MAX_WORDS, TextColumn
+from clickloom_workers.events.messages import MessageDecoder
+from clickloom_workers.events.times import UNREADABLE, TimeReader
 from clickloom_workers.reading import tables
 from clickloom_workers.reading.check import check
-from clickloom_workers.reading.messages import MessageDecoder
-from clickloom_workers.reading.times import UNREADABLE, TimeReader
 from tests.workers.reading.samples import (
     Outcome,
     impression,

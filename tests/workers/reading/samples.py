@@ -6,11 +6,11 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.units import Duration
-from clickloom_workers.events import Kind
+from clickloom_workers.events.batch import Kind
+from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.reading.files import FileSource
-from clickloom_workers.reading.messages import MessageDecoder
 
 START_S = 1_772_359_200
 START_US = START_S * 1_000_000

@@ -4,7 +4,7 @@ import tomllib
 import pytest
 from click.testing import CliRunner
 
-from clickloom_featurestore.config import make_settings
+from clickloom_featurestore.settings.loading import make_settings
 from clickloom_workers.cli import check as command
 from clickloom_workers.reading.check import check
 from tests.workers.reading.samples import START_S, impression, lines, settings_with

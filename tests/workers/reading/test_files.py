@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.events import Kind, event_schema
+from clickloom_workers.events.batch import Kind, event_schema
 from clickloom_workers.reading.files import FileSource
 from tests.workers.reading.samples import (
     START_S,

@@ -8,13 +8,13 @@ import polars as pl
 import pytest
 from msgspec.structs import asdict
 
-from clickloom_featurestore.cells.store import CellStore
-from clickloom_featurestore.counter_layout import CounterLayout
-from clickloom_featurestore.counters import IMPRESSION, Counters, Steps
-from clickloom_featurestore.keys import hash_fields
+from clickloom_featurestore.counters.counting import IMPRESSION, Counters, Steps
+from clickloom_featurestore.counters.layout import CounterLayout
+from clickloom_featurestore.embedding.matrix import MatrixReader
+from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_featurestore.matrix import MatrixReader
-from clickloom_featurestore.online import OnlineReader
+from clickloom_featurestore.storage.keys import hash_fields
+from clickloom_featurestore.storage.store import CellStore
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.dead_letters import write_dead_letters
 from clickloom_workers.jobs.ingest import ingest

@@ -10,7 +10,7 @@ import pytest
 from pyarrow import parquet
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.limits import MAX_COLUMNS
+from clickloom_workers.events.limits import MAX_COLUMNS
 from tests.workers.reading.samples import START_S, impression, lines, read_bytes
 
 # Each thread's stack counts against the cap, so their number must not follow the machine's.

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.events import Kind
+from clickloom_workers.events.batch import Kind
 from clickloom_workers.reading import tables
 from tests.workers.reading.samples import START_S, START_US, decode, read, read_bytes
 

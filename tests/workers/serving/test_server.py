@@ -16,8 +16,8 @@ from fastapi.openapi.models import OpenAPI
 from feast import FeatureStore
 from starlette.testclient import TestClient
 
-from clickloom_featurestore.families import AD_FIELDS, ATTRIBUTES
-from clickloom_featurestore.online import OnlineReader
+from clickloom_featurestore.features.online import OnlineReader
+from clickloom_featurestore.settings.families import AD_FIELDS, ATTRIBUTES
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cli.main import app
 from clickloom_workers.serving.app import create_app

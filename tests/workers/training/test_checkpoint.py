@@ -5,7 +5,7 @@ import polars as pl
 import pytest
 from msgspec.structs import replace
 
-from clickloom_featurestore.history import Replay, open_history
+from clickloom_featurestore.features.history import Replay, open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.log.manifest import write_manifest
 from clickloom_featurestore.log.tables import IMPRESSIONS

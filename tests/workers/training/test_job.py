@@ -10,15 +10,16 @@ import numpy as np
 import polars as pl
 import pytest
 
-from clickloom_featurestore.history import open_history
-from clickloom_featurestore.keys import hash_text
+from clickloom_featurestore.embedding.matrix import MatrixReader
+from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
-from clickloom_featurestore.matrix import MatrixReader
-from clickloom_featurestore.registry import Registry
+from clickloom_featurestore.registry.registry import Registry
+from clickloom_featurestore.storage.keys import hash_text
 from clickloom_models.click.fit import ClickFitter
 from clickloom_models.hashing import combine_each
 from clickloom_models.metrics import log_loss
-from clickloom_workers.pipeline import open_pipeline
+from clickloom_workers.maintenance.forget import forget
+from clickloom_workers.pipeline.pipeline import open_pipeline
 from clickloom_workers.simulator.traffic import START
 from clickloom_workers.training import gate
 from clickloom_workers.training.health import read_health
@@ -26,7 +27,6 @@ from clickloom_workers.training.job import train
 from clickloom_workers.training.live import live_model, served_model
 from clickloom_workers.training.sample import draw_sample, plan_sample
 from clickloom_workers.training.scoring import score_live
-from clickloom_workers.upkeep.forget import forget
 from tests.conftest import clickloom
 from tests.workers.training.conftest import DAY_US, IS_CLICK, QUICK, START_US, copied, days, feed
 

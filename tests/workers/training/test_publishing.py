@@ -10,8 +10,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clickloom_featurestore.online import OnlineReader
-from clickloom_featurestore.registry import Registry
+from clickloom_featurestore.features.online import OnlineReader
+from clickloom_featurestore.registry.registry import Registry
 from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import checkpoint_folder
 from clickloom_workers.training.job import train

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_workers.training.sample import draw_sample, most_rows, plan_sample
 from tests.workers.training.conftest import DAY_US, copied

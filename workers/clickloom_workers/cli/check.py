@@ -27,7 +27,7 @@ def check(files: tuple[str, ...], format: str | None, as_json: bool) -> None:
 
     Outside a project it uses the default settings. It exits with 1 if ingest would refuse a file.
     """
-    from clickloom_featurestore.config import CONFIG_FILE
+    from clickloom_featurestore.settings.loading import CONFIG_FILE
     from clickloom_workers.reading.check import check
 
     settings = open_project().settings if (project_folder() / CONFIG_FILE).exists() else None

@@ -67,7 +67,7 @@ def lookup(position: int, explain: bool, as_json: bool, **fields: str) -> None:
 def neighbors(text: str, count: int, as_json: bool) -> None:
     """Print the words nearest to a text."""
     project = open_project()
-    from clickloom_featurestore.matrix import MatrixReader
+    from clickloom_featurestore.embedding.matrix import MatrixReader
     from clickloom_models.errors import ClickloomError
 
     project.manifest()

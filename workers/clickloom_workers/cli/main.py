@@ -9,25 +9,25 @@ from typing import Any
 
 import click
 
-from clickloom_workers.allocators import reuse_freed_memory
 from clickloom_workers.cli import (
     check,
     evaluate,
     events,
     features,
+    maintenance,
     models,
     report,
     serve,
     start,
     status,
     train,
-    upkeep,
     worker,
 )
 from clickloom_workers.cli.options import PATH
 from clickloom_workers.cli.output import note
 from clickloom_workers.cli.service import explained
-from clickloom_workers.monitoring.logs import configure_logs
+from clickloom_workers.runtime.allocators import reuse_freed_memory
+from clickloom_workers.runtime.logs import configure_logs
 
 # These end before garbage matters, and would spend much of their time collecting it in imports.
 _BRIEF = ("lookup", "neighbors")
@@ -77,12 +77,12 @@ for command in (
     serve.serve,
     status.status,
     report.report,
-    upkeep.backup,
-    upkeep.restore,
-    upkeep.verify,
-    upkeep.rebuild,
-    upkeep.migrate,
-    upkeep.forget,
+    maintenance.backup,
+    maintenance.restore,
+    maintenance.verify,
+    maintenance.rebuild,
+    maintenance.migrate,
+    maintenance.forget,
     models.models,
 ):
     app.add_command(command)

@@ -11,7 +11,7 @@ from clickloom_workers.cli.options import JSON
 from clickloom_workers.cli.output import note, print_json, print_table, say
 
 if TYPE_CHECKING:
-    from clickloom_featurestore.registry import Registry
+    from clickloom_featurestore.registry.registry import Registry
 
 _VERSION = click.argument("version", type=int, required=False)
 _NO_MODEL = "There is no model yet: run `clickloom train`."
@@ -24,7 +24,7 @@ def models() -> None:
 
 
 def _registry() -> "Registry":
-    from clickloom_featurestore.registry import Registry
+    from clickloom_featurestore.registry.registry import Registry
 
     return Registry(open_project().models)
 
@@ -50,7 +50,7 @@ def _show_live(registry: "Registry", as_json: bool) -> None:
 @JSON
 def list_(as_json: bool) -> None:
     """Show the versions that are kept, with their held-out quality."""
-    from clickloom_workers.monitoring.checks import moment
+    from clickloom_workers.runtime.display import moment
 
     registry, cards = _registry(), []
     for version in registry.versions():
@@ -85,7 +85,7 @@ def show(version: int | None, as_json: bool) -> None:
 
     By default it is the live one.
     """
-    from clickloom_workers.monitoring.checks import moment
+    from clickloom_workers.runtime.display import moment
 
     registry = _registry()
     live = registry.live_version()

@@ -7,16 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from clickloom_workers.runtime.display import printable
+
 if TYPE_CHECKING:
     from collections.abc import Callable
 
     from rich.console import Console
     from rich.table import Table
-
-
-def printable(text: str) -> str:
-    """Control characters as escapes, so that users' text cannot drive the terminal."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
 
 
 def shown(value: object) -> str:

@@ -14,7 +14,7 @@ from clickloom_workers.cli.options import (
     PATH,
 )
 from clickloom_workers.cli.service import service
-from clickloom_workers.monitoring.logs import log_event
+from clickloom_workers.runtime.logs import log_event
 from clickloom_workers.serving.options import TOKEN_VARIABLE, ServeOptions
 
 

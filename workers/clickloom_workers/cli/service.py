@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.monitoring.logs import log_event
+from clickloom_workers.runtime.logs import log_event
 
 if TYPE_CHECKING:
     from prometheus_client import CollectorRegistry

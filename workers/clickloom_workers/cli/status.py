@@ -9,7 +9,8 @@ import click
 
 from clickloom_workers.cli.context import open_project, stop_on_signals
 from clickloom_workers.cli.options import JSON, flag
-from clickloom_workers.cli.output import make_console, make_table, print_json, printable, say
+from clickloom_workers.cli.output import make_console, make_table, print_json, say
+from clickloom_workers.runtime.display import printable
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -14,7 +14,7 @@ from clickloom_workers.cli.options import (
 )
 from clickloom_workers.cli.output import print_json, progress, say, shown
 from clickloom_workers.cli.service import service
-from clickloom_workers.monitoring.logs import log_event
+from clickloom_workers.runtime.logs import log_event
 from clickloom_workers.training.result import TrainResult
 
 

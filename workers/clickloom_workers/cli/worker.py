@@ -9,7 +9,7 @@ from clickloom_workers.cli.context import open_project, stop_on_signals
 from clickloom_workers.cli.options import FORMAT, JSON, METRICS_HOST, METRICS_PORT, flag
 from clickloom_workers.cli.output import print_json
 from clickloom_workers.cli.service import service
-from clickloom_workers.monitoring.logs import log_event
+from clickloom_workers.runtime.logs import log_event
 
 if TYPE_CHECKING:
     from clickloom_workers.monitoring.endpoint import Exporter
@@ -57,7 +57,7 @@ def worker(
     exporter: Exporter = "relay" if set(role) == {"join"} else "worker"
     with service(project, exporter, metrics_host, metrics_port):
         if cluster:
-            from clickloom_workers.cluster.host import ROLES, run_host
+            from clickloom_workers.jobs.cluster_host import ROLES, run_host
 
             roles = ROLES if not role or "all" in role else role
             log_event("starting", f"Joining the cluster as {', '.join(roles)}.", roles=roles)

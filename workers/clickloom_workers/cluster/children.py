@@ -10,7 +10,7 @@ from threading import Event, Thread
 from typing import Any, Self
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.monitoring.logs import configure_logs
+from clickloom_workers.runtime.logs import configure_logs
 
 _GRACE_S = 20
 _log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from confluent_kafka import (
     TopicPartition,
 )
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_workers.cluster.transactions import Transactions
 from clickloom_workers.kafka.client import close_soon, open_consumer, raise_if_final
 from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 import polars as pl
 
-from clickloom_workers.events import Batch, slices
+from clickloom_workers.events.batch import Batch, slices
 from clickloom_workers.kafka.source import Position
 
 _MESSAGE_BYTES = 900_000

@@ -10,13 +10,13 @@ from contextlib import suppress
 import msgspec
 from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import close_soon, open_consumer
 from clickloom_workers.kafka.continuity import Fingerprints
-from clickloom_workers.kafka.marks import Mark, Partition
 from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets
+from clickloom_workers.kafka.watermark import Mark, Partition
 
 HEARTBEAT_S = 1.0
 FRESH_S = 2.5

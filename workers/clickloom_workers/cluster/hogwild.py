@@ -15,16 +15,16 @@ from threading import Event
 import msgspec
 import numpy as np
 
+from clickloom_featurestore.embedding.matrix import MatrixHelper, MatrixWriter
 from clickloom_featurestore.labels import Stretch
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_featurestore.matrix import MatrixHelper, MatrixWriter
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.model import Embedding
 from clickloom_models.jit import Array
 from clickloom_models.text.tokens import MAX_WORD_BYTES, PLACE, Words
 from clickloom_workers.cluster.children import Children
-from clickloom_workers.stages.embed import LESSON_COLUMNS, teach
+from clickloom_workers.pipeline.embed import LESSON_COLUMNS, teach
 
 _LEAST_ROWS, _MOST_ROWS = 1 << 10, 1 << 16  # in one lesson
 _LESSONS = 4  # for each process in one call, after which all stand still

@@ -4,9 +4,9 @@ from typing import Any
 
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, TopicPartition
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_workers.kafka.client import close_soon, open_consumer, raise_if_final
-from clickloom_workers.kafka.marks import Partition
+from clickloom_workers.kafka.watermark import Partition
 
 
 class Membership:

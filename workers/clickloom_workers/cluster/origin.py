@@ -13,7 +13,7 @@ import msgspec
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, TopicPartition
 
 from clickloom_featurestore.log.manifest import Manifest, Tallies
-from clickloom_featurestore.settings import Settings, differing
+from clickloom_featurestore.settings.settings import Settings, differing
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import open_consumer, open_producer, raise_if_final

@@ -12,8 +12,8 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
-from clickloom_featurestore.durable import replacing, write_record
-from clickloom_featurestore.registry import Card, Index, Listing, Registry
+from clickloom_featurestore.registry.registry import Card, Index, Listing, Registry
+from clickloom_featurestore.storage.atomic_files import replacing, write_record
 from clickloom_models.errors import ClickloomError
 
 _log = logging.getLogger(__name__)

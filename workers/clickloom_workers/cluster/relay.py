@@ -9,21 +9,21 @@ from threading import Event
 import polars as pl
 from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_workers.cluster.envelope import pack
 from clickloom_workers.cluster.group import FRESH_S, HEARTBEAT_S, Note, Peers
 from clickloom_workers.cluster.membership import Membership
 from clickloom_workers.cluster.origin import Origin, find_origin
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.cluster.transactions import Transactions
-from clickloom_workers.events import Batch, Kind
+from clickloom_workers.events.batch import Batch, Kind
 from clickloom_workers.kafka.client import open_admin, open_consumer
 from clickloom_workers.kafka.dead_letters import DeadLetterTopic
-from clickloom_workers.kafka.marks import Partition, Watermark, release_bound_us
 from clickloom_workers.kafka.outgoing import Outgoing
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.source import Position
 from clickloom_workers.kafka.topics import TopicWatch
+from clickloom_workers.kafka.watermark import Partition, Watermark, release_bound_us
 
 _log = logging.getLogger(__name__)
 

@@ -9,16 +9,22 @@ import polars as pl
 from confluent_kafka import KafkaError, TopicPartition
 
 from clickloom_featurestore.log.manifest import Manifest
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.envelope import unpack
 from clickloom_workers.cluster.origin import Origin
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.events import BATCH_BYTES, Batch, batch_limit, event_schema, total_bytes
+from clickloom_workers.events.batch import (
+    BATCH_BYTES,
+    Batch,
+    batch_limit,
+    event_schema,
+    total_bytes,
+)
 from clickloom_workers.kafka.client import open_admin, open_consumer, poll, raise_if_final
 from clickloom_workers.kafka.source import SOURCE, Position
 from clickloom_workers.kafka.topics import TopicWatch
-from clickloom_workers.pipeline import MEMBERSHIP
+from clickloom_workers.pipeline.pipeline import MEMBERSHIP
 
 _IDLE_COMMIT_S = 60.0  # or an idle replica's offset would pass out of the topic's retention
 _RESTORE = (

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 
 import polars as pl
 
+from clickloom_featurestore.embedding.feed import MatrixFeed
 from clickloom_featurestore.labels import Stretch
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_featurestore.matrix_feed import MatrixFeed
 from clickloom_featurestore.project import Project
 from clickloom_workers.cluster.background import in_background
 from clickloom_workers.cluster.compacted import CompactedTopic
 from clickloom_workers.cluster.hogwild import Hogwild
 from clickloom_workers.cluster.membership import Membership
 from clickloom_workers.cluster.topics import Names
-from clickloom_workers.stages.embed import Embed, is_open
+from clickloom_workers.pipeline.embed import Embed, is_open
 
 _EVERY_S = 1.0
 _IDLE_S = 0.25

@@ -12,7 +12,7 @@ from threading import Event
 import msgspec
 
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Listing
+from clickloom_featurestore.registry.registry import Listing
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.compacted import CompactedTopic
 from clickloom_workers.cluster.registry_replica import RegistryReplica

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from clickloom_featurestore.families import AD_FIELDS, CONTEXT_FIELDS
-from clickloom_featurestore.features import feature_views
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
+from clickloom_featurestore.features.views import feature_views
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.families import AD_FIELDS, CONTEXT_FIELDS
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.click.sources import is_excluded
 from clickloom_models.jit import Array

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 from msgspec.structs import replace
 
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.history import History
+from clickloom_featurestore.features.history import History
 from clickloom_featurestore.labels import Labels
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_models.click.fit import fit_click_model
@@ -16,7 +16,7 @@ from clickloom_models.embedding.word_vectors import WordVectors
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 from clickloom_models.text.tokens import AdTexts
-from clickloom_workers.stages.stretches import is_labelled
+from clickloom_workers.pipeline.click_outages import is_labelled
 from clickloom_workers.training.sample import Sample, plan_since
 
 _LEAST_CLICKS = 10

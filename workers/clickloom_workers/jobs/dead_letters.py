@@ -9,15 +9,15 @@ import msgspec
 import polars as pl
 from confluent_kafka import KafkaError, Producer
 
-from clickloom_featurestore.durable import read_record, replacing, write_record
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.atomic_files import read_record, replacing, write_record
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.events.limits import MAX_RECORD_BYTES
 from clickloom_workers.kafka.client import open_producer
 from clickloom_workers.kafka.dead_letters import PLACE, replay_message
 from clickloom_workers.kafka.outgoing import UNFIT, send_each
-from clickloom_workers.reading.limits import MAX_RECORD_BYTES
 
 _REPLAYED_AT_ONCE = 2000
 # The topic judges the size, after compression, as it did when it first took the record.

@@ -6,18 +6,18 @@ from pathlib import Path
 
 import polars as pl
 
-from clickloom_featurestore.ahead import ahead
-from clickloom_featurestore.durable import replacing
-from clickloom_featurestore.families import text_fields
-from clickloom_featurestore.forks import fork_safe
-from clickloom_featurestore.history import History, open_history
-from clickloom_featurestore.live_model import LiveModel
+from clickloom_featurestore.concurrency.forks import fork_safe
+from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.features.history import History, open_history
+from clickloom_featurestore.features.retrieval import learned_until_us
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Registry
-from clickloom_featurestore.retrieval import learned_until_us
+from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.registry import Registry
+from clickloom_featurestore.settings.families import text_fields
+from clickloom_featurestore.storage.atomic_files import replacing
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.events import slices
+from clickloom_workers.events.batch import slices
 from clickloom_workers.jobs.export_formats import writer_for
 
 _FRAME_BYTES = 256 << 20  # writing gives each row its own copy of the text that it shares

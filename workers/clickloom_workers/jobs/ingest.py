@@ -6,11 +6,12 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from clickloom_featurestore.ahead import ahead
+from clickloom_featurestore.concurrency.prefetch import ahead
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.project import Project
-from clickloom_workers.pipeline import open_pipeline, require_standalone
+from clickloom_workers.maintenance.migrate import migrate
+from clickloom_workers.pipeline.pipeline import open_pipeline, require_standalone
 from clickloom_workers.reading.files import FileSource
 
 
@@ -32,6 +33,7 @@ def ingest(
     `on_progress` is given (done, total). Reading the files is the first third.
     """
     with project.writer_lock(), project.scratch() as scratch:
+        migrate(project)
         before, causes, done = project.manifest(), Counter[str](), 0
         require_standalone(before)
         files = FileSource(

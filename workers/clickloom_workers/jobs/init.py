@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 from msgspec.inspect import Field, Metadata
 
-from clickloom_featurestore.config import CONFIG_FILE, known_settings
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.settings.loading import CONFIG_FILE, known_settings
 
 _HEADER = """\
 # clickloom's settings, each shown with its default. To change one, remove the # before it.

@@ -4,7 +4,7 @@ import math
 
 import msgspec
 
-from clickloom_featurestore.online import OnlineReader
+from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.project import Project
 
 

@@ -1,7 +1,7 @@
 """Migrating a project's state, with no events to read."""
 
 from clickloom_featurestore.project import Project
-from clickloom_workers.pipeline import recover
+from clickloom_workers.maintenance.migrate import recover
 
 
 def migrate_project(project: Project) -> tuple[int, int]:

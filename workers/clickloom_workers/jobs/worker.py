@@ -5,12 +5,13 @@ from contextlib import closing
 from dataclasses import replace
 from threading import Event
 
-from clickloom_featurestore.ahead import cued
+from clickloom_featurestore.concurrency.prefetch import cued
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
 from clickloom_workers.kafka.source import KafkaSource
-from clickloom_workers.monitoring.pulse import open_pulse
-from clickloom_workers.pipeline import MEMBERSHIP, open_pipeline, require_standalone
+from clickloom_workers.maintenance.migrate import migrate
+from clickloom_workers.monitoring.heartbeat_writer import open_pulse
+from clickloom_workers.pipeline.pipeline import MEMBERSHIP, open_pipeline, require_standalone
 
 _REPORT_SECONDS = 5.0
 
@@ -26,6 +27,7 @@ def run_worker(
 ) -> Tallies:
     """Consume until `stop` is set, and return what this run added."""
     with project.writer_lock():
+        migrate(project)
         before = project.manifest()
         if not leave_cluster:
             require_standalone(before)

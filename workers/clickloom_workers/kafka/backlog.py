@@ -11,8 +11,15 @@ import polars as pl
 
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_models.jit import Array
-from clickloom_workers.events import BATCH_BYTES, ROW_BYTES, Batch, fitting, rows_of, text_bytes
-from clickloom_workers.reading.messages import DecodedMessages
+from clickloom_workers.events.batch import (
+    BATCH_BYTES,
+    ROW_BYTES,
+    Batch,
+    fitting,
+    rows_of,
+    text_bytes,
+)
+from clickloom_workers.events.messages import DecodedMessages
 
 # `turn_us` never falls within a lane (a partition), so what is released is a prefix of each.
 # `size` is its number of events, and at least 1. `bytes` is what it has expanded to.

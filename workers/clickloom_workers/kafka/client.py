@@ -13,7 +13,7 @@ from typing import Any, ClassVar, TypeVar
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 from confluent_kafka.admin import AdminClient
 
-from clickloom_featurestore.settings import KafkaSettings
+from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.kafka.secrets import Secrets
 

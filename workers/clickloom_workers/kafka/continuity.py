@@ -11,11 +11,11 @@ from typing import NamedTuple
 import xxhash
 from confluent_kafka import KafkaError, Message, TopicPartition
 
-from clickloom_featurestore.settings import KafkaSettings
+from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.kafka.client import close_soon, open_consumer
-from clickloom_workers.kafka.marks import Partition
 from clickloom_workers.kafka.topics import RESET
+from clickloom_workers.kafka.watermark import Partition
 
 EVERY_S = 10.0
 _FIRST_CHECK_S = 10.0  # the most that reading waits for it, as a partition may be offline

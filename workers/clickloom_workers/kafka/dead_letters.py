@@ -7,7 +7,7 @@ from threading import Event
 import polars as pl
 from confluent_kafka import Message
 
-from clickloom_featurestore.settings import KafkaSettings
+from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_workers.kafka.client import open_producer
 from clickloom_workers.kafka.outgoing import Outgoing, send_each
 

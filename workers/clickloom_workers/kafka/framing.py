@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.decoding import rejects_of
-from clickloom_workers.reading.faults import Fault, Faults
-from clickloom_workers.reading.layouts import layout_of
-from clickloom_workers.reading.limits import MAX_RECORD_BYTES
-from clickloom_workers.reading.messages import DecodedMessages
+from clickloom_workers.events.decoding import rejects_of
+from clickloom_workers.events.faults import Fault, Faults
+from clickloom_workers.events.layouts import layout_of
+from clickloom_workers.events.limits import MAX_RECORD_BYTES
+from clickloom_workers.events.messages import DecodedMessages
 
 _HEADER_BYTES = 5
 _NO_REGISTRY = Fault(
@@ -111,11 +111,11 @@ class Unframer:
                 self._readers[header] = _Json()
             elif schema.schema_type == "PROTOBUF":
                 with _needing("protobuf"):
-                    from clickloom_workers.kafka.protobuf import ProtobufToJson
+                    from clickloom_workers.events.protobuf import ProtobufToJson
                 self._readers[header] = ProtobufToJson(schema, imported, self._layout)
             else:
                 with _needing("avro"):
-                    from clickloom_workers.kafka.avro import AvroToJson
+                    from clickloom_workers.events.avro import AvroToJson
                 self._readers[header] = AvroToJson(schema, imported, self._layout)
         except ClickloomError as error:  # one message must not stop the worker
             return Fault("missing extra", f"{error} and then `clickloom dead-letters --replay`.")

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 from confluent_kafka import Consumer, KafkaException, TopicPartition
 
-from clickloom_workers.kafka.marks import Partition
+from clickloom_workers.kafka.watermark import Partition
 
 UNCOMMITTED = {"isolation.level": "read_uncommitted"}  # else an open transaction is the end
 

@@ -11,11 +11,11 @@ import time
 
 import numpy as np
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.decoding import POSITION_ZERO
-from clickloom_workers.reading.layouts import layout_of
-from clickloom_workers.reading.messages import DecodedMessages
+from clickloom_workers.events.decoding import POSITION_ZERO
+from clickloom_workers.events.layouts import layout_of
+from clickloom_workers.events.messages import DecodedMessages
 
 PATIENCE_S = 30.0  # for more evidence
 _ZERO_SCORE = 2

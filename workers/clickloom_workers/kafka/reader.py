@@ -14,19 +14,19 @@ import polars as pl
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
 from clickloom_featurestore.log.reader import END_OF_TIME_US
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.events import BATCH_BYTES, Batch, Kind, batch_limit, event_schema
+from clickloom_workers.events.batch import BATCH_BYTES, Batch, Kind, batch_limit, event_schema
+from clickloom_workers.events.messages import DecodedMessages, MessageDecoder
 from clickloom_workers.kafka.backlog import MESSAGE, Backlog
 from clickloom_workers.kafka.client import close_soon, poll, raise_if_final
 from clickloom_workers.kafka.continuity import Continuity, Fingerprints
 from clickloom_workers.kafka.dead_letters import place_of
 from clickloom_workers.kafka.framing import Unframed, Unframer
-from clickloom_workers.kafka.marks import Mark, Partition, release_bound_us
 from clickloom_workers.kafka.position_check import PositionCheck
 from clickloom_workers.kafka.progress import PartitionProgress
 from clickloom_workers.kafka.topics import RESET
-from clickloom_workers.reading.messages import DecodedMessages, MessageDecoder
+from clickloom_workers.kafka.watermark import Mark, Partition, release_bound_us
 
 _HELD_EVENTS = 200_000  # over all partitions; one that holds more than its share is paused
 _HELD_BYTES = 4 * BATCH_BYTES

@@ -11,14 +11,14 @@ from typing import Any, NamedTuple, Self
 from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
 from clickloom_featurestore.log.manifest import Manifest
-from clickloom_featurestore.settings import Settings
-from clickloom_workers.events import Batch
+from clickloom_featurestore.settings.settings import Settings
+from clickloom_workers.events.batch import Batch
 from clickloom_workers.kafka.client import open_admin, open_consumer
 from clickloom_workers.kafka.continuity import Fingerprints
 from clickloom_workers.kafka.dead_letters import DeadLetterTopic
-from clickloom_workers.kafka.marks import Partition, Watermark
 from clickloom_workers.kafka.reader import TopicReader
 from clickloom_workers.kafka.topics import TopicWatch
+from clickloom_workers.kafka.watermark import Partition, Watermark
 
 SOURCE = "kafka"
 

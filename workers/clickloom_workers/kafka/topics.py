@@ -9,7 +9,7 @@ from confluent_kafka.admin import AdminClient
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.kafka.client import is_denied
-from clickloom_workers.kafka.marks import Partition
+from clickloom_workers.kafka.watermark import Partition
 
 RESET = (
     "To read the topics from their start, run the worker once with --reset-offsets; impressions "

@@ -8,9 +8,9 @@ from humanfriendly import format_size, format_timespan
 from msgspec.structs import astuple
 
 from clickloom_featurestore.log.manifest import Tallies
-from clickloom_models.units import datetime_of
 from clickloom_workers.monitoring.heartbeat import Heartbeat
 from clickloom_workers.monitoring.vitals import Vitals
+from clickloom_workers.runtime.display import moment
 
 Level = Literal["idle", "ok", "warning", "problem"]
 _Finding = tuple[Level, str]
@@ -64,10 +64,6 @@ def kafka_fault(beat: Heartbeat) -> str | None:
             "while the input topics still hold them."
         )
     return None
-
-
-def moment(time_us: float) -> str:
-    return f"{datetime_of(time_us):%Y-%m-%d %H:%M} UTC"
 
 
 def _ago(vitals: Vitals, time_s: float) -> str:

@@ -15,7 +15,7 @@ from clickloom_workers.monitoring.collectors import (
     model_metrics,
     stream_metrics,
 )
-from clickloom_workers.monitoring.logs import log_event
+from clickloom_workers.runtime.logs import log_event
 
 Exporter = Literal["worker", "relay", "trainer", "server"]
 # A worker reports the model too, for training that runs as a job and cannot be scraped.

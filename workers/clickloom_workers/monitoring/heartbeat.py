@@ -4,10 +4,10 @@ from typing import Literal
 
 import msgspec
 
-from clickloom_featurestore.durable import read_hint, write_record
-from clickloom_featurestore.locks import is_locked
 from clickloom_featurestore.log.manifest import Tallies
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.atomic_files import read_hint, write_record
+from clickloom_featurestore.storage.locks import is_locked
 
 FORMAT = 1
 LOCK = "worker.lock"  # not the writer's: testing that one could make a starting writer give up

@@ -6,10 +6,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from confluent_kafka import OFFSET_END, KafkaException
 
-from clickloom_featurestore.settings import KafkaSettings
+from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_workers.kafka.client import close_soon, open_consumer
-from clickloom_workers.kafka.marks import Partition
 from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets
+from clickloom_workers.kafka.watermark import Partition
 
 _TIMEOUT_S = 4.0
 _Offsets = dict[Partition, int]

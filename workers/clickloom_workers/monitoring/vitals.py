@@ -6,15 +6,15 @@ from contextlib import suppress
 
 import msgspec
 
-from clickloom_featurestore.damage import DamageError
 from clickloom_featurestore.labels import Labels, Stretch, click_outage, read_labels
 from clickloom_featurestore.log.manifest import IMPRESSIONS, Tallies
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Card, Registry
+from clickloom_featurestore.registry.registry import Card, Registry
+from clickloom_featurestore.storage.damage import DamageError
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.maintenance.verify import verify
 from clickloom_workers.monitoring.heartbeat import Heartbeat, read_heartbeat
 from clickloom_workers.training.health import LiveQuality, Run, read_health
-from clickloom_workers.upkeep.verify import verify
 
 
 class Vitals(msgspec.Struct, frozen=True, kw_only=True):

@@ -11,15 +11,15 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.units import datetime_of
-from clickloom_workers.events import Kind
+from clickloom_workers.events.batch import Kind
+from clickloom_workers.events.decoding import POSITION_ZERO
+from clickloom_workers.events.layouts import field_names, fold, layout_of
 from clickloom_workers.reading import suggestions
 from clickloom_workers.reading.content import Content
-from clickloom_workers.reading.decoding import POSITION_ZERO
 from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import find_inputs
-from clickloom_workers.reading.layouts import field_names, fold, layout_of
 from clickloom_workers.reading.refusal import refusal_of
 from clickloom_workers.reading.sorting import Spool
 from clickloom_workers.reading.trial_join import Matches, TrialJoin

@@ -14,7 +14,7 @@ from typing import IO
 import pyarrow as pa
 import xxhash
 
-from clickloom_workers.reading.limits import MAX_RECORD_BYTES
+from clickloom_workers.events.limits import MAX_RECORD_BYTES
 from clickloom_workers.reading.parquet import as_json_lines, parquet_batches
 
 CHUNK_BYTES = 8 << 20

@@ -9,24 +9,24 @@ from pathlib import PurePath
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.jit import Array
-from clickloom_workers.events import Kind
-from clickloom_workers.reading import suggestions
-from clickloom_workers.reading.content import Content, ParquetContent
-from clickloom_workers.reading.decoding import (
+from clickloom_workers.events.batch import Kind
+from clickloom_workers.events.decoding import (
     AMBIGUOUS_DATE,
     Decoded,
     Decoder,
     rejects_of,
 )
+from clickloom_workers.events.json_lines import JsonLines
+from clickloom_workers.events.layouts import Layout
+from clickloom_workers.events.records import Records
+from clickloom_workers.events.texts import hashes
+from clickloom_workers.reading import suggestions
+from clickloom_workers.reading.content import Content, ParquetContent
 from clickloom_workers.reading.headers import find_header
-from clickloom_workers.reading.json_lines import JsonLines
-from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.parquet import ParquetRows
-from clickloom_workers.reading.records import Records
 from clickloom_workers.reading.tables import Table
-from clickloom_workers.reading.texts import hashes
 from clickloom_workers.reading.top_position import TopPosition
 
 # A file is given up when it starts with this many bad records and no good one.

@@ -11,16 +11,16 @@ import polars as pl
 
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
 from clickloom_models.units import datetime_of
-from clickloom_workers.events import Batch, Kind, batch_limit, event_schema, slices
+from clickloom_workers.events.batch import Batch, Kind, batch_limit, event_schema, slices
+from clickloom_workers.events.layouts import layout_of
 from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.file_reader import Chunk, FileReader
 from clickloom_workers.reading.inputs import find_inputs
-from clickloom_workers.reading.layouts import layout_of
 from clickloom_workers.reading.overlaps import Overlaps
 from clickloom_workers.reading.refusal import refusal_of
 from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at

@@ -4,9 +4,9 @@ import csv
 from dataclasses import dataclass
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.faults import quoted
-from clickloom_workers.reading.layouts import Layout, fold
-from clickloom_workers.reading.limits import MAX_COLUMNS
+from clickloom_workers.events.faults import quoted
+from clickloom_workers.events.layouts import Layout, fold
+from clickloom_workers.events.limits import MAX_COLUMNS
 
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50

@@ -7,7 +7,7 @@ from itertools import chain
 import numpy as np
 
 from clickloom_models.jit import Array, kernel
-from clickloom_workers.reading.json_syntax import (
+from clickloom_workers.events.json_syntax import (
     BACKSLASH,
     CLOSE_OBJECT,
     COMMA,

@@ -12,15 +12,15 @@ import pyarrow as pa
 from clickloom_models.hashing import combine_each, hash_strings
 from clickloom_models.jit import Array
 from clickloom_models.strings import Strings
-from clickloom_workers.reading.faults import Faults
-from clickloom_workers.reading.json_lines import read_lines
-from clickloom_workers.reading.json_values import JsonValues, Values
-from clickloom_workers.reading.layouts import Layout
-from clickloom_workers.reading.limits import MAX_RECORD_BYTES
-from clickloom_workers.reading.lines import line_bounds
-from clickloom_workers.reading.nested_fields import NestedFields
-from clickloom_workers.reading.records import Records
-from clickloom_workers.reading.texts import hashes
+from clickloom_workers.events.faults import Faults
+from clickloom_workers.events.json_lines import read_lines
+from clickloom_workers.events.json_values import JsonValues, Values
+from clickloom_workers.events.layouts import Layout
+from clickloom_workers.events.limits import MAX_RECORD_BYTES
+from clickloom_workers.events.lines import line_bounds
+from clickloom_workers.events.nested_fields import NestedFields
+from clickloom_workers.events.records import Records
+from clickloom_workers.events.texts import hashes
 
 BATCH_ROWS = 1 << 14
 _BATCH_BYTES = 8 << 20

@@ -3,11 +3,11 @@
 import re
 from pathlib import PurePath
 
-from clickloom_workers.events import Kind
+from clickloom_workers.events.batch import Kind
+from clickloom_workers.events.decoding import AMBIGUOUS_DATE, POSITION_ZERO
+from clickloom_workers.events.faults import NEW_HEADER, NOT_UTF8, quoted
 from clickloom_workers.reading import suggestions
 from clickloom_workers.reading.content import TextContent
-from clickloom_workers.reading.decoding import AMBIGUOUS_DATE, POSITION_ZERO
-from clickloom_workers.reading.faults import NEW_HEADER, NOT_UTF8, quoted
 from clickloom_workers.reading.file_reader import FileReader
 
 _CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")

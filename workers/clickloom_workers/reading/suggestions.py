@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from clickloom_workers.reading.layouts import fold
+from clickloom_workers.events.layouts import fold
 
 # Folded, and the likeliest first.
 _LABELS = ("click", "isclick", "isclicked", "wasclicked")

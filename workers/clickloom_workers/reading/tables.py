@@ -14,11 +14,11 @@ import numpy as np
 import polars as pl
 
 from clickloom_models.jit import Array, kernel
-from clickloom_workers.reading.faults import NEW_HEADER, NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
+from clickloom_workers.events.faults import NEW_HEADER, NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
+from clickloom_workers.events.limits import MAX_COLUMNS, MAX_RECORD_BYTES
+from clickloom_workers.events.lines import invalid_utf8, line_bounds
+from clickloom_workers.events.records import Columns, Records
 from clickloom_workers.reading.headers import Header
-from clickloom_workers.reading.limits import MAX_COLUMNS, MAX_RECORD_BYTES
-from clickloom_workers.reading.lines import invalid_utf8, line_bounds
-from clickloom_workers.reading.records import Columns, Records
 
 # How databases and data frames write a missing value. In free text, only the first two are.
 _NULLS = ("", "\\N", "NULL", "null", "NaN", "nan", "None", "N/A", "#N/A", "NA", "<NA>")

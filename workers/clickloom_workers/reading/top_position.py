@@ -3,9 +3,9 @@
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.settings import Settings
-from clickloom_workers.reading.decoding import POSITION_ZERO
-from clickloom_workers.reading.layouts import Layout
+from clickloom_featurestore.settings.settings import Settings
+from clickloom_workers.events.decoding import POSITION_ZERO
+from clickloom_workers.events.layouts import Layout
 
 # With this many impressions at one position, its neighbour must have some too.
 _TELLING_IMPRESSIONS = 20

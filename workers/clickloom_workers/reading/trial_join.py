@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from clickloom_models.jit import Array
-from clickloom_workers.events import Kind
+from clickloom_workers.events.batch import Kind
 from clickloom_workers.reading.sorting import Spool
 
 _COLUMNS = ("id", "pair", "time_us", "position")

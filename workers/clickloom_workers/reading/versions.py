@@ -13,8 +13,8 @@ import numpy as np
 import xxhash
 
 from clickloom_models.jit import Array
+from clickloom_workers.events.layouts import Layout
 from clickloom_workers.reading.content import Content, reaches
-from clickloom_workers.reading.layouts import Layout
 from clickloom_workers.reading.sorting import Key
 
 ORDINAL_BITS = 16

@@ -10,10 +10,10 @@ from clickloom_featurestore.labels import Labels
 from clickloom_models.jit import Array
 from clickloom_models.metrics import Interval
 from clickloom_models.units import Duration
-from clickloom_workers.monitoring.checks import moment
 from clickloom_workers.report.plot import Axis, Plot, round_axis, time_axis
 from clickloom_workers.report.quality import Reliability, Roc
 from clickloom_workers.report.traffic import Timeline
+from clickloom_workers.runtime.display import moment
 from clickloom_workers.training.health import LiveQuality
 
 _WIDE, _HALF = 1104, 526

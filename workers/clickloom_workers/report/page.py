@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
-from clickloom_featurestore.durable import replacing
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Card, Registry
+from clickloom_featurestore.registry.registry import Card, Registry
+from clickloom_featurestore.storage.atomic_files import replacing
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.cli.output import printable
-from clickloom_workers.monitoring.checks import moment, run_checks, verdict
+from clickloom_workers.monitoring.checks import run_checks, verdict
 from clickloom_workers.monitoring.vitals import read_vitals
 from clickloom_workers.report import charts
 from clickloom_workers.report.quality import score_unseen
 from clickloom_workers.report.traffic import read_latest, read_timeline
+from clickloom_workers.runtime.display import moment, printable
 from clickloom_workers.training.health import read_health
 from clickloom_workers.training.live import live_model
 from clickloom_workers.training.sample import Progress

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import expit, logit
 
-from clickloom_featurestore.features import feature_views
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
+from clickloom_featurestore.features.views import feature_views
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models import metrics
 from clickloom_models.click.model import ClickModel
 from clickloom_models.jit import Array

@@ -9,7 +9,7 @@ from clickloom_featurestore.labels import Labels
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_models.jit import Array
-from clickloom_workers.stages.stretches import is_labelled
+from clickloom_workers.pipeline.click_outages import is_labelled
 
 _MINUTE_US = 60_000_000
 _STEPS = {1: "minute", 10: "10 minutes", 60: "hour", 360: "6 hours"}

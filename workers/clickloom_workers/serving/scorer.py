@@ -5,12 +5,12 @@ from operator import attrgetter
 
 import numpy as np
 
-from clickloom_featurestore.families import AD_FIELDS, CONTEXT_FIELDS
-from clickloom_featurestore.features import Features
-from clickloom_featurestore.keys import as_text
-from clickloom_featurestore.live_model import LiveModel
-from clickloom_featurestore.online import Columns, OnlineReader
+from clickloom_featurestore.features.online import Columns, OnlineReader
+from clickloom_featurestore.features.views import Features
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.settings.families import AD_FIELDS, CONTEXT_FIELDS
+from clickloom_featurestore.storage.keys import as_text
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
 from clickloom_models.feature_rows import FeatureRows

@@ -12,8 +12,8 @@ from uvicorn.supervisors import Multiprocess
 
 from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.monitoring.logs import configure_logs
 from clickloom_workers.monitoring.requests import collecting_requests, timed
+from clickloom_workers.runtime.logs import configure_logs
 from clickloom_workers.serving.app import create_app
 from clickloom_workers.serving.deadline import DeadlineProtocol
 from clickloom_workers.serving.options import ServeOptions

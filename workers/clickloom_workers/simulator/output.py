@@ -11,8 +11,8 @@ from typing import Literal
 import polars as pl
 from confluent_kafka import KafkaError, Message, Producer
 
-from clickloom_featurestore.ahead import ahead
-from clickloom_featurestore.families import AD_FIELDS
+from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.settings.families import AD_FIELDS
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.simulator.traffic import Chunk, Traffic, clicks_of
 

@@ -24,13 +24,13 @@ import msgspec
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.counter_layout import CounterLayout
-from clickloom_featurestore.durable import decode_record, encode_record, sync
-from clickloom_featurestore.features import TEXT_FEATURES
-from clickloom_featurestore.history import History, Replay
+from clickloom_featurestore.counters.layout import CounterLayout
+from clickloom_featurestore.features.history import History, Replay
+from clickloom_featurestore.features.views import TEXT_FEATURES
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.atomic_files import decode_record, encode_record, sync
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.training.sample import Plan, Progress, Sample, replay_rows
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from clickloom_featurestore.durable import read_hint, write_record
-from clickloom_featurestore.locks import exclusive
 from clickloom_featurestore.log.manifest import FORGOTTEN, read_manifest
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.atomic_files import read_hint, write_record
+from clickloom_featurestore.storage.locks import exclusive
 from clickloom_models.units import datetime_of
 from clickloom_workers.training.result import TrainResult
 

@@ -6,15 +6,15 @@ from datetime import UTC, datetime
 import msgspec
 from msgspec.structs import replace
 
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import Stretch, click_outage, read_labels
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import DataRange, Index, Registry
+from clickloom_featurestore.registry.registry import DataRange, Index, Registry
 from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.monitoring.checks import moment
+from clickloom_workers.runtime.display import moment
 from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import Run, record, trainer_lock

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clickloom_featurestore.labels import read_labels
-from clickloom_featurestore.live_model import LiveModel
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry import Registry
+from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.registry import Registry
 from clickloom_models.click.archive import read_archive, write_archive
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError

@@ -11,15 +11,15 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.counter_layout import CounterLayout
-from clickloom_featurestore.features import TEXT_FEATURES
-from clickloom_featurestore.history import History, Replay, Replayed
+from clickloom_featurestore.counters.layout import CounterLayout
+from clickloom_featurestore.features.history import History, Replay, Replayed
+from clickloom_featurestore.features.views import TEXT_FEATURES
 from clickloom_featurestore.labels import Labels, Stretch
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_featurestore.settings import Settings
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
-from clickloom_workers.stages.stretches import is_labelled
+from clickloom_workers.pipeline.click_outages import is_labelled
 
 Progress = Callable[[int, int], None]
 _STRATA = 4

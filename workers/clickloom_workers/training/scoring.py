@@ -4,7 +4,7 @@ from math import isfinite
 
 import numpy as np
 
-from clickloom_featurestore.history import open_history
+from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
 from clickloom_models import metrics

@@ -1,1 +1,0 @@
-"""Small records under 64-bit keys: a table of bounded size in front of RocksDB."""

@@ -1,0 +1,1 @@
+"""Threads and processes: prefetching, low priority, and calls from a forked process."""

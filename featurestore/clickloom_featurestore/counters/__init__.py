@@ -1,0 +1,1 @@
+"""Decayed counts of impressions and clicks, for each key of each family."""

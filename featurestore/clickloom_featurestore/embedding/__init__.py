@@ -1,0 +1,1 @@
+"""The embedding matrix that processes share, and its snapshots."""

@@ -1,0 +1,84 @@
+"""The file format of the live matrix and its snapshots: a page of JSON, then arrays to map."""
+
+import math
+import mmap
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import msgspec
+import numpy as np
+
+from clickloom_featurestore.embedding.snapshot_index import ALIGNMENT
+from clickloom_featurestore.storage.atomic_files import decode_record
+from clickloom_featurestore.storage.damage import REBUILD, DamageError
+from clickloom_models.embedding.state import Layout
+from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import Array
+
+FORMAT = 1
+_PAGE = 4096
+
+
+class _Head(msgspec.Struct):
+    format: int
+    shape: dict[str, Any]
+    layout: Layout
+
+
+@dataclass(frozen=True, slots=True)
+class MatrixFile:
+    shape: dict[str, Any]  # `EmbeddingOptions.shape()` of its writer
+    arrays: dict[str, Array]
+    offsets: dict[str, int]  # where each array starts in the file
+
+
+def _place(layout: Layout) -> tuple[dict[str, int], int]:
+    offsets, size = {}, _PAGE
+    for name, (dtype, shape) in layout.items():
+        offsets[name] = size
+        size += -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
+    return offsets, size
+
+
+def create(file: BinaryIO, shape: dict[str, Any], layout: Layout) -> dict[str, int]:
+    """Make `file` hold arrays of zeros, which take no room on disk. Returns their offsets."""
+    offsets, size = _place(layout)
+    file.write(msgspec.json.encode(_Head(FORMAT, shape, layout)).ljust(_PAGE))
+    file.truncate(size)
+    file.flush()
+    return offsets
+
+
+def write(path: Path, shape: dict[str, Any], arrays: dict[str, Array]) -> None:
+    with path.open("wb") as file:
+        layout = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
+        for name, offset in create(file, shape, layout).items():
+            file.seek(offset)
+            file.write(arrays[name].reshape(-1).data)
+
+
+def map_file(file: BinaryIO) -> MatrixFile:
+    """Map an open file, for writing if it was opened so. The arrays outlive `file`."""
+    head = decode_record(os.pread(file.fileno(), _PAGE, 0), _Head, FORMAT, file.name, REBUILD)
+    try:
+        offsets, size = _place(head.layout)
+        access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
+        memory = mmap.mmap(file.fileno(), size, access=access)
+        arrays = {
+            name: np.frombuffer(memory, dtype, math.prod(shape), offsets[name]).reshape(shape)
+            for name, (dtype, shape) in head.layout.items()
+        }
+        return MatrixFile(head.shape, arrays, offsets)
+    except (ValueError, TypeError) as error:
+        raise DamageError(file.name, str(error), REBUILD) from error
+
+
+def check_shape(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:
+    for name, value in wanted.items():
+        if found.get(name) != value:
+            raise ClickloomError(
+                f"The embedding in {folder} was trained with {name} = {found.get(name)!r}, "
+                f"not {value!r}. Change it back, or run `clickloom rebuild --embedding`."
+            )

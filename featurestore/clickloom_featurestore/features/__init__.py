@@ -1,0 +1,1 @@
+"""What each feature is, and reading features as of now or of a past moment."""

@@ -1,0 +1,199 @@
+"""Features as of past moments, by replaying the log in time order through the live counters' code.
+
+The replay has a private table and a scratch RocksDB, so one pass serves a log of any size.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from msgspec.structs import replace
+
+from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.counters.counting import CLICK, IMPRESSION, READ, Counters, Steps
+from clickloom_featurestore.counters.layout import CounterLayout
+from clickloom_featurestore.features.views import TEXT_FEATURES, Features
+from clickloom_featurestore.log.manifest import Table
+from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
+from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.disk import clone_cells
+from clickloom_featurestore.storage.keys import hash_fields
+from clickloom_featurestore.storage.rocks import DATABASE
+from clickloom_featurestore.storage.store import CellStore
+from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
+from clickloom_models.errors import ClickloomError
+from clickloom_models.jit import Array
+from clickloom_models.text.lexical import lexical_features
+from clickloom_models.text.tokens import AdTexts, TextColumn
+from clickloom_models.units import datetime_of
+
+Choice = Callable[[pl.DataFrame], Array]
+_SLICE_ROWS = 1 << 16
+
+
+class Span(NamedTuple):
+    """The impressions of one stretch of time, in order, with `click_us`."""
+
+    stop_us: int
+    impressions: pl.DataFrame
+    hashes: Array
+
+
+class Replayed(NamedTuple):
+    impressions: pl.DataFrame  # as logged, with `click_us`
+    features: Features
+
+
+class Replay:
+    """Counters that move forward in time, a span at once."""
+
+    def __init__(
+        self, history: "History", counters: Counters, now_us: int, unseen: list[tuple[Steps, Array]]
+    ) -> None:
+        self.layout, self.now_us = counters.layout, now_us  # all before this has been counted
+        self._history, self._counters = history, counters
+        self._unseen = unseen  # clicks, and when they become visible
+
+    def advance(self, span: Span, times_us: Array, hashes: Array) -> Array:
+        """Count the span, and return float64 [feature, row] as of these rising moments in it."""
+        self._history.require(int(times_us.min(initial=END_OF_TIME_US)))
+        rows = span.impressions
+        slots = self.layout.slots(rows["position"].to_numpy())
+        shown = Steps.of(IMPRESSION, rows["time_us"].to_numpy(), slots, span.hashes)
+        clicked = np.flatnonzero(rows["click_us"].is_not_null().to_numpy())
+        click_us = np.maximum(rows["click_us"].drop_nulls().to_numpy(), shown.times_us[clicked])
+        reads = Steps.of(READ, times_us, np.zeros(len(times_us), np.uint8), hashes)
+        parts = [(reads, times_us), (shown, shown.times_us), *self._unseen]
+        parts.append((shown.take(clicked, CLICK), click_us))
+        steps = Steps.joined([part for part, _ in parts])
+        visible_us = np.concatenate([moments for _, moments in parts])
+        order = np.argsort(visible_us, kind="stable")  # so a read precedes events of its moment
+        now, later = np.split(order, [np.count_nonzero(visible_us < span.stop_us)])
+        self._unseen = [(steps.take(later), visible_us[later])]
+        self.now_us = span.stop_us
+        return self._counters.run(steps.take(now))
+
+    def count(self, span: Span) -> None:
+        self.advance(span, np.zeros(0, np.int64), span.hashes[:, :0])
+
+
+class History:
+    def __init__(self, project: Project, log: Log) -> None:
+        self.project, self.log, self.start_us = project, log, log.manifest.start_us
+
+    def require(self, time_us: int) -> None:
+        """Refuse a moment that retention has taken."""
+        if time_us < self.start_us:
+            start = datetime_of(self.start_us).isoformat()
+            raise ClickloomError(
+                f"History starts at {start}: retention.log has dropped the rows before that. "
+                "Ask for later moments, or restore an older backup into another project."
+            )
+
+    def slices(self, rows: int, start_us: int, stop_us: int) -> list[tuple[int, int]]:
+        """Spans that cover these times, each with about this many impressions."""
+        if start_us == -END_OF_TIME_US:
+            self.require(stop_us - 1)
+        table, start_us = self.log.manifest.table(IMPRESSIONS), max(start_us, self.start_us)
+        near = tuple(s for s in table.segments if s.max_us >= start_us and s.min_us < stop_us)
+        manifest = replace(self.log.manifest, tables={IMPRESSIONS: Table(table.stop, near)})
+        return [
+            (max(first_us, start_us), min(last_us, stop_us))
+            for first_us, last_us in Log(self.log.folder, manifest).time_slices(rows)
+            if max(first_us, start_us) < min(last_us, stop_us)
+        ]
+
+    def spans(
+        self,
+        fields: tuple[str, ...],
+        start_us: int = -END_OF_TIME_US,
+        stop_us: int = END_OF_TIME_US,
+    ) -> Iterator[Span]:
+        for first_us, end_us in self.slices(_SLICE_ROWS, start_us, stop_us):
+            within = self.log.between(IMPRESSIONS, first_us, end_us)
+            rows = self.log.with_labels(within.sort("time_us", maintain_order=True).collect())
+            yield Span(end_us, rows, hash_fields(rows, fields))
+
+    @contextmanager
+    def replay(self, layout: CounterLayout) -> Iterator[Replay]:
+        with self.project.scratch() as folder, self.resume(layout, folder, keep=False) as replay:
+            yield replay
+
+    @contextmanager
+    def resume(self, layout: CounterLayout, folder: Path, *, keep: bool) -> Iterator[Replay]:
+        """Go on from where a replay of these families was kept, or in an empty folder, begin.
+
+        The caller vouches that the log before that moment is still the same.
+        """
+        most_cells = self.log.manifest.tallies.impressions * len(layout.families)
+        memory = self.project.settings.counters.memory.bytes
+        is_new, base = not (folder / DATABASE).exists(), self.log.manifest.base
+        if is_new and base:
+            base.check(self.log.folder)
+            clone_cells(self.log.folder / base.folder, folder)
+        with CellStore(folder, memory, most_cells=most_cells, scratch=not keep) as cells:
+            self.require(counted_us := cells.position.get("time_us", -END_OF_TIME_US))
+            unseen = self._unseen_clicks(layout, counted_us)
+            replay = Replay(
+                self, Counters(layout, cells), -END_OF_TIME_US if is_new else counted_us, unseen
+            )
+            yield replay
+            cells.position["time_us"] = max(replay.now_us, counted_us)
+
+    def logged(self, choose: Choice | None = None) -> Iterator[Replayed]:
+        """The logged impressions in time order, each with its features as of its own time.
+
+        `choose` is given each span's impressions, and returns a mask of those that are wanted.
+        """
+        with self.replay(CounterLayout.of(self.project.settings)) as replay:
+            yield from self.logged_until(replay, END_OF_TIME_US, choose)
+
+    def logged_until(
+        self, replay: Replay, stop_us: int, choose: Choice | None = None
+    ) -> Iterator[Replayed]:
+        """Like `logged`, from where the replay stands."""
+        layout = replay.layout
+        for span in ahead(self.spans(layout.fields, replay.now_us, stop_us)):
+            rows, hashes = span.impressions, span.hashes
+            if choose is not None:
+                wanted = choose(rows)
+                rows, hashes = rows.filter(wanted), np.compress(wanted, hashes, axis=1)
+            times_us = rows["time_us"].to_numpy(writable=True)
+            counted = replay.advance(span, times_us, hashes)
+            if len(rows):
+                names = layout.names + TEXT_FEATURES
+                values = np.concatenate((counted, _text_features(rows)))
+                positions = rows["position"].to_numpy(writable=True)
+                yield Replayed(
+                    rows, Features(names, values, layout.fields, hashes, times_us, positions)
+                )
+
+    def _unseen_clicks(self, layout: CounterLayout, now_us: int) -> list[tuple[Steps, Array]]:
+        """Those still to come, on impressions that have been counted."""
+        earlier = self.log.between(CLICKS, -END_OF_TIME_US, now_us)
+        clicks = earlier.filter(pl.col("click_us") >= now_us).collect()
+        if clicks.is_empty():
+            return []
+        shown = self.log.impressions(clicks["id"].to_numpy(), clicks["time_us"].to_numpy())
+        rows = self.log.with_labels(shown.sort("time_us", "seq"))
+        slots, hashes = layout.slots(rows["position"].to_numpy()), hash_fields(rows, layout.fields)
+        steps = Steps.of(CLICK, rows["time_us"].to_numpy(), slots, hashes)
+        return [(steps, rows["click_us"].to_numpy())]
+
+
+def _text_features(rows: pl.DataFrame) -> Array:
+    urls = TextColumn.of_column(rows["url"])
+    logged = rows.select(SIMILARITY_FEATURES).to_numpy().T
+    return np.concatenate((logged, lexical_features(AdTexts.of_frame(rows), urls)))
+
+
+@contextmanager
+def open_history(project: Project) -> Iterator[History]:
+    """History up to the latest commit. A writer may carry on beside it."""
+    project.manifest()
+    with open_log(project.log) as log:
+        yield History(project, log)

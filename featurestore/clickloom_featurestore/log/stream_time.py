@@ -1,0 +1,114 @@
+"""The stream's time: that of its newest event, leaving out timestamp outliers.
+
+Counters are read as of this time, and no window closes past it. An event stamped later is logged,
+and counts once the stream gets there. The time depends on which events there are, not on their
+order or their source. docs/architecture.md has the rule in words.
+"""
+
+import time
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.log.manifest import CLICKS, END_OF_TIME_US, IMPRESSIONS, Manifest
+from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.settings.settings import Settings
+from clickloom_models.jit import Array
+
+HOUR_US = 3_600_000_000
+_TOP_POSITIONS = 10  # only these are traffic, so that one long page cannot pass for many
+_ONE_IN, _FEW = 50, 100  # outliers are at most one impression in 50, and 100 in a quiet stream
+_RUNS = 1000
+_RECOUNT_IMPRESSIONS = 100_000
+# An hour's impressions: how many, the newest one's time, and that of the newest click on any.
+_HOUR = np.dtype([(name, "i8") for name in ("hour", "traffic", "shown_us", "clicked_us")])
+
+
+def latest_believable_us() -> int:
+    """The end of the wall clock's next hour."""
+    return (time.time_ns() // 1000 // HOUR_US + 2) * HOUR_US - 1
+
+
+def usual_traffic(traffic: Array) -> int:
+    """That of the period in which the median impression lies."""
+    sizes = np.sort(traffic)
+    return int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)]) if len(sizes) else 0
+
+
+def count_before_outliers(starts_us: Array, traffic: Array, max_gap_us: int) -> int:
+    """Of these rising periods of time, how many come before the first that holds outliers."""
+    count = int(np.searchsorted(starts_us, latest_believable_us(), side="right"))
+    totals = traffic[:count].cumsum()
+    if not (max_gap_us and count and totals[-1] >= _ONE_IN):
+        return count
+    few = int(min(totals[-1] // _ONE_IN, max(_FEW, usual_traffic(traffic[:count]) // 4)))
+    # Where the log would end without its newest few impressions, without twice as many, and so on.
+    ends_us = starts_us[np.searchsorted(totals, np.arange(totals[-1] - few, 0, -few)[:_RUNS])]
+    # A stream that pauses each night may pause again. The two longest pauses may be accidents.
+    slow_us = np.sort(-np.diff(ends_us))[-3]
+    latest_us = ends_us[0] + max(max_gap_us, 3 * slow_us)
+    return int(np.searchsorted(starts_us[:count], latest_us, side="right"))
+
+
+def _earliest_next_us(manifest: Manifest) -> int:
+    """Time goes back only in a small log, such as one that began with an outlier.
+
+    Its counters are then counted again, which a large log would take too long for.
+    """
+    is_whole = manifest.horizon.time_us == -END_OF_TIME_US
+    is_small = manifest.tallies.impressions <= _RECOUNT_IMPRESSIONS
+    return 0 if is_whole and is_small else manifest.newest_us
+
+
+class StreamClock:
+    """Knows the log's traffic by the hour. The writer tells it of each row that it adds."""
+
+    def __init__(self, log: Log, settings: Settings) -> None:
+        self._max_gap_us = settings.input.max_gap.us
+        self._hours = np.zeros(0, _HOUR)
+        hour, is_top = pl.col("time_us") // HOUR_US, pl.col("position") <= _TOP_POSITIONS
+        shown = log.scan(IMPRESSIONS).group_by(hour=hour).agg(is_top.sum(), pl.max("time_us"))
+        self._add_traffic(*_columns(shown, "time_us", "position"))
+        clicked = log.scan(CLICKS).group_by(hour=hour).agg(pl.max("time_us", "click_us"))
+        self.add_clicks(*_columns(clicked, "time_us", "click_us"))
+        self._take_time(max(log.manifest.start_us, 0))
+
+    def add_impressions(self, times_us: Array, positions: Array) -> None:
+        self._add_traffic(times_us, positions <= _TOP_POSITIONS)
+
+    def add_clicks(self, times_us: Array, clicks_us: Array) -> None:
+        """`times_us` are their impressions'."""
+        rows = self._rows(times_us)
+        np.maximum.at(self._hours["clicked_us"], rows, clicks_us)
+
+    def advance(self, manifest: Manifest) -> None:
+        """Set `time_us` to what it is with the rows added since this commit, and by the clock."""
+        self._take_time(_earliest_next_us(manifest))
+
+    def _take_time(self, earliest_us: int) -> None:
+        hours = self._hours
+        count = count_before_outliers(hours["hour"] * HOUR_US, hours["traffic"], self._max_gap_us)
+        past = hours[: max(count, np.searchsorted(hours["shown_us"], earliest_us, side="right"))]
+        clicks_us = past["clicked_us"][past["clicked_us"] <= latest_believable_us()]
+        self.shown_us = int(past["shown_us"].max(initial=0))  # the newest impression's time
+        self.time_us = max(self.shown_us, int(clicks_us.max(initial=0)), earliest_us)
+
+    def _add_traffic(self, times_us: Array, traffic: Array) -> None:
+        rows = self._rows(times_us)
+        np.add.at(self._hours["traffic"], rows, traffic.astype(np.int64))
+
+    def _rows(self, times_us: Array) -> Array:
+        """The place of each time's hour, which is added if it is new, and learns of that time."""
+        hours, known = times_us // HOUR_US, self._hours["hour"]
+        changes = hours[np.flatnonzero(np.diff(hours, prepend=-1))]  # few, as times mostly rise
+        if len(new := np.setdiff1d(changes, known)):
+            added = np.zeros(len(new), _HOUR)
+            added["hour"] = new
+            self._hours = np.insert(self._hours, np.searchsorted(known, new), added)
+        rows = np.searchsorted(self._hours["hour"], hours)
+        np.maximum.at(self._hours["shown_us"], rows, times_us)
+        return rows
+
+
+def _columns(query: pl.LazyFrame, *names: str) -> list[Array]:
+    return [column.to_numpy() for column in query.select(names).collect(engine="streaming")]

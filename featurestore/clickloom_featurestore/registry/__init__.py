@@ -1,0 +1,1 @@
+"""Published click models, and the one that is live."""

@@ -1,0 +1,1 @@
+"""What `clickloom.toml` can say, and how it is loaded."""

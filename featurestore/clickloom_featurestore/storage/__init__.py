@@ -1,0 +1,1 @@
+"""How bytes are kept: a hash table in front of RocksDB, atomic files, checksums and locks."""

@@ -1,0 +1,1 @@
+from tests.workers.maintenance.conftest import month, month_file, retained, whole  # noqa: F401

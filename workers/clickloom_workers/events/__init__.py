@@ -1,0 +1,1 @@
+"""From bytes to events: formats, field mapping and validation, for every source."""

@@ -1,0 +1,1 @@
+"""Looking after the state: verify, migrate, back up, restore, rebuild and forget."""

@@ -1,0 +1,93 @@
+"""Bringing state of an older format to this version's. Every writer does it as it starts.
+
+Format 2 adds checksums, the stream's time, and the tables that a rebuild of the ledger needs. Each
+step can be repeated, and one commit ends them all, so a kill leaves format 1 or format 2.
+"""
+
+from contextlib import ExitStack, closing
+
+import polars as pl
+from msgspec.structs import replace
+
+from clickloom_featurestore.catalogue.texts import TextStore
+from clickloom_featurestore.labels import ensure_labels
+from clickloom_featurestore.log.manifest import FORMAT_VERSION, Tallies
+from clickloom_featurestore.log.redo import redo
+from clickloom_featurestore.log.stream_time import StreamClock
+from clickloom_featurestore.log.tables import (
+    CATALOGUE,
+    DEAD_LETTERS,
+    FORGOTTEN,
+    LEDGER_REDO,
+    UNJOINED,
+    schemas,
+)
+from clickloom_featurestore.log.writer import LogWriter, with_checksum
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.sweep import ranges
+from clickloom_workers.pipeline.embed import Embed
+from clickloom_workers.pipeline.join_state import unjoined
+from clickloom_workers.pipeline.pipeline import Pipeline
+from clickloom_workers.pipeline.retention_checkpoint import with_checksums
+from clickloom_workers.training.health import read_health
+
+
+def migrate(project: Project) -> None:
+    """The caller holds the writer lock."""
+    if (manifest := project.manifest()).format < FORMAT_VERSION:
+        with LogWriter(project.log, manifest.shape) as writer:
+            migrate_log(project, writer)
+
+
+def recover(project: Project) -> None:
+    """Bring every store up to the log, as a starting writer does, with no shared memory."""
+    migrate(project)
+    with ExitStack() as resources:
+        Pipeline(project, resources, 1, Embed)
+
+
+def migrate_log(project: Project, writer: LogWriter) -> None:
+    """The stores and the matrix convert their own files when they are next opened."""
+    if writer.manifest.format == FORMAT_VERSION:
+        return
+    ensure_labels(project)
+    _add_checksums(writer)
+    for table in (CATALOGUE, DEAD_LETTERS):  # each has a new column
+        writer.rewrite(table, lambda _: True, pl.LazyFrame.collect)
+    rows = {FORGOTTEN: _last_forget(project)}
+    if project.ledger.exists():  # a rebuild leaves out a damaged store
+        rows[UNJOINED] = _unjoined_entries(project, writer)
+    if project.catalogue.exists():
+        with closing(TextStore(project.catalogue)) as texts:
+            texts.put(pl.Series(dtype=pl.String), writer.manifest.table(CATALOGUE).stop)
+    writer.amend(format=FORMAT_VERSION)
+    writer.commit(rows, Tallies(), StreamClock(writer.log, project.settings).time_us, {})
+    for unchecked in project.state.glob("*/filter"):
+        unchecked.unlink()
+
+
+def _add_checksums(writer: LogWriter) -> None:
+    manifest, tables = writer.manifest, {}
+    for name, table in manifest.tables.items():
+        for segment in table.segments:
+            segment.check(writer.folder)
+        segments = tuple(with_checksum(writer.folder, each) for each in table.segments)
+        tables[name] = replace(table, segments=segments)
+    writer.amend(tables=tables, base=manifest.base and with_checksums(writer.folder, manifest.base))
+
+
+def _last_forget(project: Project) -> pl.DataFrame:
+    """Format 1 kept only its time, in the trainer's record."""
+    when = read_health(project).forgotten
+    return pl.DataFrame(
+        [(round(when.timestamp() * 1e6), 0)] if when else [], schemas(())[FORGOTTEN], orient="row"
+    )
+
+
+def _unjoined_entries(project: Project, writer: LogWriter) -> pl.DataFrame:
+    with CellStore(project.ledger, project.settings.join.table_bytes) as store:
+        redo(store, writer.log, LEDGER_REDO)
+        store.fold()
+        parts = [unjoined(cells) for _, cells, _ in ranges(store.disk)]
+    return pl.concat([pl.DataFrame(schema=schemas(())[UNJOINED]), *parts])

@@ -1,0 +1,234 @@
+"""Recomputing the state from the log, under the present settings.
+
+The work is done on a snapshot, which then takes the state's place. Until then the old one serves.
+"""
+
+import shutil
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+from msgspec.structs import replace
+
+from clickloom_featurestore.catalogue.texts import TextStore
+from clickloom_featurestore.catalogue.writer import CatalogueWriter
+from clickloom_featurestore.embedding.snapshot_index import stored_snapshots
+from clickloom_featurestore.features.history import History
+from clickloom_featurestore.labels import ensure_labels, read_labels, write_labels
+from clickloom_featurestore.log.manifest import Manifest, read_manifest
+from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
+from clickloom_featurestore.log.redo import redo
+from clickloom_featurestore.log.stream_time import StreamClock
+from clickloom_featurestore.log.tables import (
+    CATALOGUE_REDO,
+    IMPRESSIONS,
+)
+from clickloom_featurestore.log.writer import LogWriter
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry.registry import Registry
+from clickloom_featurestore.settings.families import AD, hashed_fields
+from clickloom_featurestore.settings.settings import Settings, differing
+from clickloom_featurestore.storage.damage import RESTORE, DamageError
+from clickloom_featurestore.storage.keys import hash_fields
+from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.sweep import sweep
+from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
+from clickloom_models.errors import ClickloomError
+from clickloom_models.text.tokens import AdTexts
+from clickloom_workers.maintenance.migrate import migrate_log, recover
+from clickloom_workers.maintenance.repair import (
+    derive_ads,
+    derive_ledger,
+    drop_missing_files,
+    unusable_parts,
+)
+from clickloom_workers.maintenance.snapshot import replace_state, snapshot
+from clickloom_workers.maintenance.verify import RECORDS, verify
+from clickloom_workers.pipeline.embed import Embed
+from clickloom_workers.pipeline.profiles import profiles_before
+from clickloom_workers.pipeline.recount import Progress, recount
+from clickloom_workers.pipeline.retention_checkpoint import fold_base, key_meanings, open_cells
+from clickloom_workers.training.health import trainer_lock
+from clickloom_workers.training.job import train
+
+_SCORE_ROWS = 1 << 14  # the most that one state of the matrix scores
+
+
+class Rebuilt(NamedTuple):
+    changed: list[str]  # the settings that differed
+    relearned_embedding: bool
+    model: str | None  # what became of the live model, if it could not stay
+    repaired: list[str]  # the files that were damaged
+
+
+def rebuild(
+    project: Project,
+    *,
+    embedding: bool = False,
+    allow_loss: bool = False,
+    on_progress: Progress = lambda done, total: None,
+) -> Rebuilt:
+    """All or nothing. What is damaged is made again, if the log can give it.
+
+    The embedding is learned afresh if its shape has changed, or if asked.
+    """
+    settings, shape = project.settings, project.settings.shape()
+    with project.writer_lock(), ExitStack() as resources:
+        old = read_manifest(project.log)
+        resources.enter_context(trainer_lock(project))
+        changed = differing(old.shape, shape)
+        damage = [fault for fault in verify(project) if isinstance(fault, DamageError)]
+        if not allow_loss:
+            _refuse_losses(old, settings, damage)
+        damaged = [Path(fault.path) for fault in damage]
+        unusable = unusable_parts(project, old, damaged)
+        copy = resources.enter_context(snapshot(project, {project.counters, *unusable}))
+        embedding |= any(key.startswith("embedding.") for key in changed)
+        embedding = _rebuild_log(copy, old, embedding, on_progress)
+        recount(copy, copy.counters, on_progress)
+        recover(copy)
+        is_hurt = {
+            part: any(path.is_relative_to(part) for path in damaged)
+            for part in (project.matrix, project.models, project.state / "labels.json")
+        }
+        if is_hurt[project.matrix] or is_hurt[project.state / "labels.json"]:
+            with ExitStack() as learning:
+                closed_us = read_labels(copy).closed_us or END_OF_TIME_US
+                Embed(copy, learning).learn(closed_us + settings.join.window.us)
+        elif not embedding:
+            shutil.rmtree(copy.matrix)
+        fits = not embedding and _only_adds(old, settings)
+        model = _rebuild_models(copy, fits, is_hurt[project.models], on_progress)
+        replace_state(project, copy, reshaped=bool(changed))
+        for path in {project.state / name for name in RECORDS} & unusable:
+            path.unlink(missing_ok=True)
+    return Rebuilt(changed, embedding, model, [str(path) for path in damaged])
+
+
+def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Progress) -> bool:
+    """With the stores of the join. Returns whether the embedding was learned afresh."""
+    settings, shape = copy.settings, copy.settings.shape()
+    ensure_labels(copy)
+    with LogWriter(copy.log, shape) as writer:
+        drop_missing_files(writer)
+        is_base_usable = old.base and (copy.log / old.base.folder).exists()
+        writer.amend(base=old.base if is_base_usable and not _recounted(old, settings) else None)
+        migrate_log(copy, writer)
+        time_us = max(StreamClock(writer.log, settings).time_us, old.start_us)
+        writer.amend(newest_us=time_us)
+        writer.flush()
+        if old.base and writer.manifest.base:
+            families = old.base.families | key_meanings(settings)
+            writer.amend(base=replace(writer.manifest.base, families=families))
+        elif old.base:
+            base = fold_base(History(copy, writer.log), old.base.time_us)
+            writer.amend(base=replace(base, ends=old.base.ends))
+        if shape["attributes"] != old.shape["attributes"]:
+            writer.rewrite(IMPRESSIONS, lambda _: True, pl.LazyFrame.collect)  # with new columns
+        writer.flush()
+        # A matrix that has learned from an outlier has left later rows with no similarities.
+        embedding |= any(each.trained_until_us > time_us for each in stored_snapshots(copy.matrix))
+        if embedding:
+            _relearn(copy, writer, on_progress)
+        if not copy.ledger.exists():
+            derive_ledger(copy, writer.log)
+        lacks_profiles = not _begins_with(shape["attributes"], old.shape["attributes"])
+        if not copy.catalogue.exists():
+            derive_ads(copy, writer.log)
+            lacks_profiles = True
+        if lacks_profiles:
+            _recount_profiles(copy, writer.log)
+    return embedding
+
+
+def _rebuild_models(copy: Project, fits: bool, is_hurt: bool, on_progress: Progress) -> str | None:
+    """Train a new model if the live one no longer `fits` the features, or was damaged."""
+    registry = Registry(copy.models)
+    if is_hurt:
+        registry.repair()
+    elif fits or not registry.live_version():
+        shutil.rmtree(copy.models, ignore_errors=True)
+        return None
+    if not fits:
+        registry.withdraw()
+    return None if registry.live_version() else train(copy, on_progress).reason
+
+
+def _begins_with(items: list[str], start: list[str]) -> bool:
+    return items[: len(start)] == start
+
+
+def _only_adds(old: Manifest, settings: Settings) -> bool:
+    """Whether every counter feature and attribute that a model may use keeps its value."""
+    before, after = old.shape, settings.shape()
+    families = after["counters.families"]
+    return (
+        all(before[key] == after[key] for key in ("counters.half_life", "counters.positions"))
+        and all(families.get(name) == each for name, each in before["counters.families"].items())
+        and set(before["attributes"]) <= set(after["attributes"])
+    )
+
+
+def _recounted(old: Manifest, settings: Settings) -> bool:
+    """Whether the base has cells that these settings would misread."""
+    stored = old.base.families if old.base else {}
+    return any(stored.get(name, each) != each for name, each in key_meanings(settings).items())
+
+
+def _refuse_losses(old: Manifest, settings: Settings, damage: list[DamageError]) -> None:
+    for fault in damage:
+        if RESTORE in fault.remedy:
+            raise fault
+    losses = []
+    attributes = old.shape.get("attributes", ())
+    if dropped := [name for name in attributes if name not in settings.attributes]:
+        losses.append(f"the logged values of {', '.join(dropped)}")
+    if _recounted(old, settings):
+        losses.append("the counts of the rows that retention.log has dropped")
+    if losses:
+        raise ClickloomError(
+            f"This rebuild would lose {', and '.join(losses)}. Put those settings back, or "
+            "make a backup and add --allow-loss. Nothing has been changed."
+        )
+
+
+def _relearn(copy: Project, writer: LogWriter, on_progress: Progress) -> None:
+    """As in the pipeline, a row is scored by a matrix that knows only windows closed by then."""
+    labels, total = read_labels(copy), writer.manifest.table(IMPRESSIONS).stop
+    size, time_us = int(np.clip(total // 64, 256, _SCORE_ROWS)), writer.manifest.newest_us
+    labels = replace(labels, closed_us=min(labels.closed_us, time_us + 1))
+    shutil.rmtree(copy.matrix)
+    with ExitStack() as resources:
+        embed = Embed(copy, resources)
+
+        def score(rows: pl.LazyFrame) -> pl.DataFrame:
+            parts = []
+            for part in rows.drop(SIMILARITY_FEATURES).collect().iter_slices(size):
+                if (first_us := int(part["time_us"].to_numpy().min())) <= time_us:
+                    embed.learn(first_us)
+                parts.append(embed.scored(part, AdTexts.of_frame(part)))
+                on_progress(part["seq"][-1], total)
+            return pl.concat(parts)
+
+        writer.rewrite(IMPRESSIONS, lambda _: True, score)
+        embed.learn(labels.closed_us + copy.settings.join.window.us)
+    write_labels(copy, labels)
+    writer.flush()
+
+
+def _recount_profiles(copy: Project, log: Log) -> None:
+    """A profile's cells are numbered by attribute. The ads' entries stay as they are."""
+    memory, fields = copy.settings.join.table_bytes, hashed_fields(copy.settings.attributes)
+    time_us = log.manifest.newest_us
+    with CellStore(copy.catalogue, memory) as store:
+        redo(store, log, CATALOGUE_REDO)
+    with open_cells(copy.catalogue, memory) as disk:
+        for _ in sweep(disk, profiles_before(copy.log, END_OF_TIME_US)):
+            pass
+    with CellStore(copy.catalogue, memory) as store, closing(TextStore(copy.catalogue)) as texts:
+        for rows in log.batches(IMPRESSIONS, 0, len(store.table.cells) // (4 * len(fields))):
+            hashes = hash_fields(rows, fields)
+            hashes[AD] = 0
+            CatalogueWriter(store, texts).resolve(rows, hashes, log, time_us, time_us)

@@ -1,0 +1,1 @@
+"""What the writer does with each batch: join, commit, count, label, embed and retain."""

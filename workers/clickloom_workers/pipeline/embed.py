@@ -1,0 +1,111 @@
+"""The embed stage: scores impressions as they arrive, and trains on them once their label is in."""
+
+from contextlib import ExitStack, closing
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.embedding.matrix import MatrixWriter
+from clickloom_featurestore.labels import Stretch, ensure_labels
+from clickloom_featurestore.log.reader import Log, open_log
+from clickloom_featurestore.log.tables import IMPRESSIONS
+from clickloom_featurestore.project import Project
+from clickloom_models.embedding.model import Embedding
+from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
+from clickloom_models.text.tokens import AdTexts
+from clickloom_workers.pipeline.click_outages import LabelWatch, is_labelled
+
+LESSON_COLUMNS = ("seq", "time_us", "id", "position", "query", "title", "description")
+_TRAIN_ROWS = 1 << 17
+_SNAPSHOT_EVENT_US = 86_400_000_000  # so that a replay leaves snapshots for history too
+_SNAPSHOT_ROWS = 50_000
+
+
+def teach(
+    model: MatrixWriter | Embedding, log: Log, rows: pl.DataFrame, unlabelled: tuple[Stretch, ...]
+) -> None:
+    """Train on impressions of the log whose windows have closed, but for timestamp outliers."""
+    times_us = rows["time_us"].to_numpy()
+    rows = rows.filter(is_labelled(unlabelled, times_us) & (times_us <= log.manifest.newest_us))
+    if len(rows):
+        rows = log.with_labels(rows)
+        model.train(
+            AdTexts.of_frame(rows),
+            rows["click_us"].is_not_null().to_numpy(writable=True),
+            rows["position"].to_numpy(writable=True),
+            rows["time_us"].to_numpy(writable=True),
+        )
+
+
+def is_open(log: Log, closed_us: int) -> pl.Expr:
+    """Whether training must wait for an impression's label. It does not wait for an outlier."""
+    return pl.col("time_us").is_between(closed_us, log.manifest.newest_us)
+
+
+class Embed:
+    def __init__(self, project: Project, resources: ExitStack) -> None:
+        self._log, self._window_us = project.log, project.settings.join.window.us
+        self._matrix = resources.enter_context(
+            closing(MatrixWriter(project.matrix, project.settings.embedding))
+        )
+        ensure_labels(project)
+        self._watch = LabelWatch(project)
+        # Training rereads the log, so on a live stream it goes in steps, not at every commit.
+        self._step_us = min(self._window_us // 4, 10_000_000)
+        self._next_us = 0  # the time of the first row that is known to be still open
+        self._mark_snapshot()
+
+    def scored(self, impressions: pl.DataFrame, texts: AdTexts) -> pl.DataFrame:
+        """Add the similarities, null where the matrix has learned from that moment or later."""
+        values = self._matrix.similarities(texts)
+        values[:, impressions["time_us"].to_numpy() <= self._matrix.trained_until_us] = np.nan
+        columns = zip(SIMILARITY_FEATURES, values, strict=True)
+        return impressions.hstack([pl.Series(*column, nan_to_null=True) for column in columns])
+
+    def learn(self, watermark_us: int) -> None:
+        """Train, in the log's order, up to the first impression whose window is still open.
+
+        Rows in an unlabelled stretch are passed over.
+        """
+        closed_us = watermark_us - self._window_us
+        is_due = closed_us > self._next_us + self._step_us
+        if is_due or closed_us > self._watch.labels.closed_us + self._step_us:
+            with open_log(self._log) as log:
+                self._watch.update(log, closed_us)
+                while is_due and self._learn_some(log, closed_us):
+                    pass
+        self._snapshot_if_due()
+
+    def rewind(self, time_us: int) -> None:
+        """If the stream's time has gone back, unlearn what came after it."""
+        if self._matrix.trained_until_us > time_us:
+            self._matrix.rewind(time_us)
+            self._next_us = 0
+            self._mark_snapshot()
+
+    def _snapshot_if_due(self) -> None:
+        rows = self._matrix.cursor - self._snapshot_cursor
+        event_us = self._matrix.trained_until_us - self._snapshot_us
+        if rows >= _SNAPSHOT_ROWS and event_us >= _SNAPSHOT_EVENT_US:
+            self._matrix.snapshot()
+            self._mark_snapshot()
+
+    def _learn_some(self, log: Log, closed_us: int) -> bool:
+        first = self._matrix.cursor
+        stop = log.stop_after(IMPRESSIONS, first, _TRAIN_ROWS)
+        if first >= stop:
+            return False
+        rows = log.numbered(IMPRESSIONS, first, stop).select(LESSON_COLUMNS).collect()
+        still_open = np.flatnonzero(rows.select(is_open(log, closed_us)).to_series().to_numpy())
+        if len(still_open):
+            stop, self._next_us = rows.select("seq", "time_us").row(int(still_open[0]))
+            rows = rows.head(int(still_open[0]))
+        teach(self._matrix, log, rows, self._watch.labels.unlabelled)
+        self._matrix.cursor = stop
+        return not len(still_open)
+
+    def _mark_snapshot(self) -> None:
+        self._snapshot_cursor, self._snapshot_us = (
+            self._matrix.cursor,
+            self._matrix.trained_until_us,
+        )

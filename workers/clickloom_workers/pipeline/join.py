@@ -1,0 +1,111 @@
+"""The join: from decoded events to facts, each impression once and complete."""
+
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import polars as pl
+from msgspec.structs import replace
+
+from clickloom_featurestore.catalogue.texts import TextStore
+from clickloom_featurestore.catalogue.writer import CatalogueWriter
+from clickloom_featurestore.log.manifest import Tallies, require_texts
+from clickloom_featurestore.log.redo import redo
+from clickloom_featurestore.log.stream_time import StreamClock
+from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_REDO, LEDGER_REDO, UNJOINED
+from clickloom_featurestore.log.writer import LogWriter
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.settings.families import hashed_fields, text_fields
+from clickloom_featurestore.storage.keys import hash_fields
+from clickloom_featurestore.storage.signals import shared_folder
+from clickloom_featurestore.storage.store import CellStore
+from clickloom_models.jit import Array
+from clickloom_workers.events.batch import Kind, rows_of
+from clickloom_workers.pipeline.join_state import Ledger, Window
+
+
+@dataclass(frozen=True, slots=True)
+class Facts:
+    impressions: pl.DataFrame
+    hashes: Array  # of the impressions, [field, row]
+    clicks: pl.DataFrame
+    rest: dict[str, pl.DataFrame]  # the rows of the log's other tables
+    tallies: Tallies
+
+
+class Join:
+    """Its stores change before the commit, which must therefore follow each call to `join`."""
+
+    def __init__(
+        self, project: Project, writer: LogWriter, resources: ExitStack, most_events: int | None
+    ) -> None:
+        settings, self._writer = project.settings, writer
+        self._fields = hashed_fields(settings.attributes)
+        self._columns = ["time_us", "id", "position", *text_fields(settings.attributes)]
+        memory, shared = settings.join.table_bytes, shared_folder(settings.counters.shared_folder)
+        cells_each = len(self._fields)  # no event needs more, in either store
+        most_cells = None if most_events is None else most_events * cells_each
+        self.clock = StreamClock(writer.log, settings)
+        self.clock.advance(writer.manifest)
+        self._stores: dict[str, CellStore] = {}
+        resources.callback(self._trim_redo)  # runs once the stores below have folded and closed
+        open_store, ends = partial(CellStore, most_cells=most_cells), writer.manifest.ends
+        ledger = resources.enter_context(
+            open_store(project.ledger, memory, log_end=ends(LEDGER_REDO))
+        )
+        catalogue = resources.enter_context(
+            open_store(project.catalogue, memory, shared=shared, log_end=ends(CATALOGUE_REDO))
+        )
+        texts = resources.enter_context(closing(TextStore(project.catalogue)))
+        require_texts(texts.path, texts.position, writer.manifest)
+        self._ledger = Ledger(ledger, Window(-settings.join.skew.us, settings.join.window.us))
+        self._catalogue = CatalogueWriter(catalogue, texts)
+        self._stores = {LEDGER_REDO: ledger, CATALOGUE_REDO: catalogue}
+        for table, store in self._stores.items():
+            redo(store, writer.log, table)
+
+    @property
+    def stores(self) -> tuple[CellStore, CellStore]:
+        return self._ledger.store, self._catalogue.store
+
+    def join(self, events: pl.DataFrame, horizons_us: Array) -> Facts:
+        """Take at most `batch_limit` events."""
+        entered = self._ledger.enter(events, horizons_us)
+        is_ad = events["kind"].to_numpy() == Kind.AD
+        kept = is_ad | (entered.ids != 0)
+        shown = events[self._columns]
+        shown.replace_column(self._columns.index("id"), pl.Series("id", entered.ids))
+        shown = rows_of(shown, np.flatnonzero(kept))
+        hashes = hash_fields(shown, self._fields)
+        log, before_us = self._writer.log, self.clock.shown_us
+        new = (events[name].to_numpy()[entered.ids != 0] for name in ("time_us", "position"))
+        self.clock.add_impressions(*new)
+        self.clock.add_clicks(
+            *(entered.clicks[name].to_numpy() for name in ("time_us", "click_us"))
+        )
+        self.clock.advance(log.manifest)
+        shown, changes, catalogue_redo = self._catalogue.resolve(
+            shown, hashes, log, before_us, self.clock.shown_us
+        )
+        if is_ad.any():
+            shown, hashes = shown.filter(~is_ad[kept]), np.compress(~is_ad[kept], hashes, axis=1)
+        rest = {
+            CATALOGUE: changes,
+            UNJOINED: entered.unjoined,
+            LEDGER_REDO: entered.redo,
+            CATALOGUE_REDO: catalogue_redo,
+        }
+        tallies = replace(entered.tallies, ads=int(is_ad.sum()))
+        return Facts(shown, hashes, entered.clicks, rest, tallies)
+
+    def settle(self) -> None:
+        """Call after each commit, and now and then when idle."""
+        for table, store in self._stores.items():
+            store.position[table] = self._writer.manifest.table(table).stop
+            store.fold_if_due()
+        self._trim_redo()
+
+    def _trim_redo(self) -> None:
+        for table, store in self._stores.items():
+            self._writer.drop_before(table, store.folded_position.get(table, 0))

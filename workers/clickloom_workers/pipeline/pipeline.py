@@ -1,0 +1,203 @@
+"""The embedded wiring: one process, with the stages on threads and direct hand-off.
+
+Each batch takes these steps. docs/architecture.md has the recovery from a crash after each.
+
+1. Join: the ledger and the catalogue change, in memory.
+2. Score: similarities come from a matrix trained on earlier commits. A replay waits for it.
+3. Commit: the facts, the join's after-images and the source's position become one manifest.
+4. Store and embed, beside the next batch's join: counters and matrix follow the log.
+"""
+
+import sys
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from clickloom_featurestore.log.manifest import FORMAT_VERSION, Manifest, Tallies
+from clickloom_featurestore.log.reader import END_OF_TIME_US
+from clickloom_featurestore.log.tables import CLICKS, DEAD_LETTERS, FORGOTTEN, IMPRESSIONS
+from clickloom_featurestore.log.writer import LogWriter
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.store import CellStore
+from clickloom_models.errors import ClickloomError
+from clickloom_models.text.tokens import AdTexts
+from clickloom_workers.events.batch import Batch, batch_limit
+from clickloom_workers.pipeline.count import Store
+from clickloom_workers.pipeline.dead_letter_users import are_theirs
+from clickloom_workers.pipeline.embed import Embed
+from clickloom_workers.pipeline.join import Join
+from clickloom_workers.pipeline.retention import Retention
+
+_SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
+_LIVE_LESSON_SECONDS = 1.0  # between two, as each has a fixed cost
+_MakeEmbed = Callable[[Project, ExitStack], Embed]
+
+MEMBERSHIP = "cluster"  # the source of a replica
+
+
+def require_standalone(manifest: Manifest) -> None:
+    """Events that reached one replica alone would set it apart from the others."""
+    if member := manifest.sources.get(MEMBERSHIP):
+        raise ClickloomError(
+            f"This state is a replica of cluster {member['name']}. Produce the events to Kafka "
+            "and run `clickloom worker --cluster`, or part for good with `worker --leave-cluster`."
+        )
+
+
+class _Lane:
+    """A thread with at most one task. A task's failure is raised when the next is given."""
+
+    def __init__(self, name: str, resources: ExitStack) -> None:
+        self._thread = resources.enter_context(ThreadPoolExecutor(1, name))
+        self._task: Future[None] | None = None
+
+    def start(self, function: Callable[..., None], *arguments: object) -> None:
+        self.wait()
+        self._task = self._thread.submit(function, *arguments)
+
+    @property
+    def is_busy(self) -> bool:
+        return self._task is not None and not self._task.done()
+
+    def wait(self) -> None:
+        if self._task is not None:
+            self._task.result()
+
+
+class Pipeline:
+    def __init__(
+        self, project: Project, resources: ExitStack, most_events: int | None, embed: _MakeEmbed
+    ) -> None:
+        if project.manifest().format < FORMAT_VERSION:
+            raise ClickloomError(f"{project.state} has an older format. Run `clickloom migrate`.")
+        self._limit = batch_limit(project.settings)
+        self._writer = resources.enter_context(LogWriter(project.log, project.settings.shape()))
+        self._settings = project.settings
+        self._forgotten = self._writer.log.scan(FORGOTTEN).collect()["user"].to_numpy()
+        self._join = Join(project, self._writer, resources, most_events)
+        if self._join.clock.time_us != self.manifest.newest_us:  # by the clock, or a new setting
+            self._writer.amend(newest_us=self._join.clock.time_us)
+            self._writer.flush()
+        self._store = Store(project, resources, most_events)
+        self._embed = embed(project, resources)
+        self._embed.rewind(self.manifest.newest_us)
+        self._storing, self._learning = _Lane("store", resources), _Lane("embed", resources)
+        self._lesson_s = 0.0
+        self._put_off_us: int | None = None  # a watermark that the embedding has not been given
+        self._retention = Retention(project, self._writer, lambda: self.stores, self.drain)
+        resources.callback(self._retention.close)
+
+    @property
+    def manifest(self) -> Manifest:
+        return self._writer.manifest
+
+    @property
+    def stores(self) -> dict[str, CellStore]:
+        ledger, catalogue = self._join.stores
+        return {"ledger": ledger, "catalogue": catalogue, "counters": self._store.cells}
+
+    def publish(self) -> None:
+        """Let readers see each commit from now on."""
+        for store in self.stores.values():
+            store.publish()
+
+    def process(self, batch: Batch, on_joined: Callable[[], object] = lambda: None) -> None:
+        """Commit a batch. An empty one only lets time pass."""
+        events, limit = batch.events, self._limit
+        for store in self.stores.values():
+            store.has_slack = batch.is_live
+        # Sources keep to the limit where they can. Else their position goes with the last part,
+        # and after a crash before it, the earlier parts are dropped as duplicates.
+        while len(events) > limit:
+            self._commit(Batch(events.head(limit)), events.head(limit), on_joined)
+            events = events.slice(limit)
+        if batch.progress or not batch.is_empty or self._has_time_passed():
+            self._commit(batch, events, on_joined)
+        else:
+            self._storing.start(self._store.cells.fold_if_due)
+            self._join.settle()
+        self.close_windows(batch.watermark_us, is_live=batch.is_live)
+
+    def close_windows(self, watermark_us: int, *, is_live: bool = False) -> None:
+        self._put_off_us = watermark_us
+        self._retention.tend()
+        if not (is_live and (self._learning.is_busy or time.monotonic() < self._lesson_s)):
+            self._learn()
+        if watermark_us == END_OF_TIME_US:
+            self._retention.tend(wait=True)
+
+    def drain(self) -> None:
+        """Wait until counters and matrix have caught up."""
+        self._learn()
+        self._storing.wait()
+        self._learning.wait()
+
+    def _has_time_passed(self) -> bool:
+        """The wall clock may have caught up with events that were stamped ahead of it."""
+        self._join.clock.advance(self.manifest)
+        return self._join.clock.time_us != self.manifest.newest_us
+
+    def _learn(self) -> None:
+        if self._put_off_us is not None:
+            self._learning.start(self._embed.learn, self._put_off_us)
+            self._put_off_us, self._lesson_s = None, time.monotonic() + _LIVE_LESSON_SECONDS
+
+    def _dead_letters(self, rejects: pl.DataFrame) -> pl.DataFrame:
+        """Without those of forgotten people, which a source that is read again would bring back."""
+        if len(rejects) and len(self._forgotten):
+            rejects = rejects.filter(~are_theirs(rejects, self._forgotten, self._settings))
+        rejected_at = pl.Series("time_us", np.full(len(rejects), time.time_ns() // 1000))
+        return pl.DataFrame([rejected_at, *rejects])
+
+    def _commit(self, batch: Batch, events: pl.DataFrame, on_joined: Callable[[], object]) -> None:
+        admitted = self._retention.admit(events)
+        if len(admitted.rejects):
+            batch = replace(
+                batch, rejects=pl.concat([batch.rejects, admitted.rejects], rechunk=True)
+            )
+        facts = self._join.join(admitted.events, admitted.horizons_us)
+        texts = AdTexts.of_frame(facts.impressions)
+        if not batch.is_live:
+            self._learning.wait()
+        tables = {
+            IMPRESSIONS: self._embed.scored(facts.impressions, texts),
+            CLICKS: facts.clicks,
+            DEAD_LETTERS: self._dead_letters(batch.rejects),
+            **facts.rest,
+        }
+        aside = Tallies(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)
+        before_us, time_us = self.manifest.newest_us, self._join.clock.time_us
+        on_joined()
+        rows = self._writer.commit(tables, facts.tallies.plus(aside), time_us, batch.progress)
+        self._join.settle()
+        if time_us >= before_us:
+            added = rows[IMPRESSIONS], facts.hashes, rows[CLICKS], time_us
+            self._storing.start(self._store.add, *added)
+        else:  # what has been counted and learned has turned out to hold outliers
+            self._storing.wait()
+            self._learning.wait()
+            self._store.recover()
+            self._store.cells.publish()
+            self._embed.rewind(time_us)
+
+
+@contextmanager
+def open_pipeline(
+    project: Project, most_events: int | None = None, embed: _MakeEmbed = Embed
+) -> Iterator[Pipeline]:
+    """Recover the state, and fold it on leaving. The caller holds the project's writer lock.
+
+    `most_events`, if known, keeps a small run from setting up tables of the full size.
+    """
+    with ExitStack() as resources:
+        resources.callback(sys.setswitchinterval, sys.getswitchinterval())
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        pipeline = Pipeline(project, resources, most_events, embed)
+        pipeline.publish()
+        yield pipeline
+        pipeline.drain()

@@ -1,0 +1,26 @@
+"""Counting the whole log again, into a new store."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+from clickloom_featurestore.counters.counting import Counters
+from clickloom_featurestore.counters.layout import CounterLayout
+from clickloom_featurestore.features.history import open_history
+from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
+from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.store import CellStore
+
+Progress = Callable[[int, int], None]
+
+
+def recount(project: Project, folder: Path, on_progress: Progress = lambda *_: None) -> None:
+    layout, memory = CounterLayout.of(project.settings), project.settings.counters.memory.bytes
+    with open_history(project) as history:
+        manifest, done = history.log.manifest, 0
+        with history.resume(layout, folder, keep=True) as replay:
+            for span in history.spans(layout.fields, stop_us=manifest.newest_us + 1):
+                replay.count(span)
+                on_progress(done := done + len(span.impressions), manifest.tallies.impressions)
+    with CellStore(folder, memory, most_cells=1) as store:
+        Counters(layout, store).advance_clock(manifest.newest_us)
+        store.position = manifest.ends(IMPRESSIONS, CLICKS)

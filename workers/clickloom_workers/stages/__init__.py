@@ -1,1 +1,0 @@
-"""The stages that events pass through: join, store and embed."""

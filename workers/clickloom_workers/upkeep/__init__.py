@@ -1,1 +1,0 @@
-"""Looking after the state: backups, retention, rebuilding, and forgetting a person."""
