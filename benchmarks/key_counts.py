@@ -8,7 +8,7 @@ import polars as pl
 
 from benchmarks.inputs import SEED, cached
 from clickloom_featurestore.settings.loading import make_settings
-from clickloom_featurestore.storage.hash_table import CELL
+from clickloom_featurestore.storage.hash_table import ENTRY
 from clickloom_workers.simulator.market import Market
 
 AGE_BANDS = (18, 25, 35, 45, 55, 65)  # where each but the first starts
@@ -17,11 +17,11 @@ _ONE_IN = 64
 
 class KeyCounts(NamedTuple):
     keys: int
-    cells: int  # a key has one for each position slot that it was seen in
+    entries: int  # a key has one for each position slot that it was seen in
 
     @property
     def table_bytes(self) -> int:
-        return self.cells * CELL.itemsize
+        return self.entries * ENTRY.itemsize
 
 
 def key_counts(impressions: int, first: int) -> KeyCounts:
@@ -43,8 +43,8 @@ def key_counts(impressions: int, first: int) -> KeyCounts:
             found += pl.collect_all(sampled(rows, seed, each.fields) for seed, each in families)
             if not (left := left - len(rows)):
                 break
-        cells = pl.concat(found).unique()
-        counts = [cells["key"].n_unique() * _ONE_IN, len(cells) * _ONE_IN]
+        entries = pl.concat(found).unique()
+        counts = [entries["key"].n_unique() * _ONE_IN, len(entries) * _ONE_IN]
         (folder / "counts.json").write_text(json.dumps(counts))
 
     folder = cached(f"keys-{impressions}-{first}", make)

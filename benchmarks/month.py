@@ -100,10 +100,10 @@ def main() -> None:
         Path(folder, "clickloom.toml").write_text(f"train.keep = {DAYS}\n")
         project = Project.open(folder)
         days = run_month(project, shown, not options.no_cut)
-        for stretch in read_labels(project).unlabelled:
+        for outage in read_labels(project).unlabelled:
             start, stop = (
                 timedelta(seconds=round(us / 1e6 - START.timestamp()))
-                for us in (stretch.start_us, stretch.stop_us)
+                for us in (outage.start_us, outage.stop_us)
             )
             print(f"unlabelled: from {start} to {stop}")
         scored = shown.select(

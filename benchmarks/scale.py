@@ -123,7 +123,7 @@ class Scale(Benchmark):
                 job.wait_for(lambda done=done: counted(project) >= done, 3600)
                 progress(f"  {counted(project):,} events")
             cost = job.finish()
-        require_equal("Impressions", project.manifest().tallies.impressions, size)
+        require_equal("Impressions", project.manifest().event_counts.impressions, size)
         return cost
 
     def _commands(self, market: int, size: int) -> Iterator[Row]:
@@ -181,6 +181,6 @@ class Scale(Benchmark):
                     worker.process.kill()
             after = f"`kill -9`, number {kills}" if kills else "A clean stop"
             yield {"After": after, "Events counted": before, "To its first commit, s": waited_s}
-        tallies = project.manifest().tallies
-        found = tallies.impressions, tallies.duplicates
+        event_counts = project.manifest().event_counts
+        found = event_counts.impressions, event_counts.duplicates
         require_equal("Impressions and duplicates", found, (self.large + self.later, 0))

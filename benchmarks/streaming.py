@@ -167,8 +167,11 @@ class Streaming(Benchmark):
                 worker.wait_for(lambda goal=topic.events * fifths // 5: counted(project) >= goal)
                 progress(f"  {counted(project):,} events")
             cost = worker.finish()
-        tallies = project.manifest().tallies
-        found = tallies.impressions, tallies.impressions + tallies.clicks + tallies.late_clicks
+        event_counts = project.manifest().event_counts
+        found = (
+            event_counts.impressions,
+            event_counts.impressions + event_counts.clicks + event_counts.late_clicks,
+        )
         require_equal("Impressions and events", found, (topic.impressions, topic.events))
         require_equal("Trained to the last hour", _is_trained(project), True)
         _require_counted(project)
@@ -218,7 +221,7 @@ class Streaming(Benchmark):
         goal, (join, embed, store) = embedded.manifest(), map(self._project, [topic] * 3)
 
         def replicated(project: Project) -> bool:
-            return project.manifest().tallies == goal.tallies
+            return project.manifest().event_counts == goal.event_counts
 
         def trained() -> bool:
             return replicated(embed) and _is_trained(embed)

@@ -116,7 +116,7 @@ def run_peer(script: str, *arguments: object) -> None:
 
 
 def cpu_s() -> float:
-    """Of this process, and of its children that have ended, such as those of folds."""
+    """Of this process, and of its children that have ended, such as those of flushes."""
     return sum(os.times()[:4])
 
 

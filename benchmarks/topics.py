@@ -30,7 +30,7 @@ def kafka_project(folder: Path, broker: Broker, topic: str, more: str = "") -> P
 
 def counted(project: Project) -> int:
     """The events that it has committed."""
-    return sum(astuple(project.manifest().tallies))
+    return sum(astuple(project.manifest().event_counts))
 
 
 def _producer(servers: str, **settings: object) -> Producer:

@@ -68,8 +68,10 @@ def _compiled_at() -> float:
 
 
 def _require_all(folder: Path, impressions: int) -> None:
-    tallies = Project.open(folder).manifest().tallies
-    require_equal("Counted and rejected", (tallies.impressions, tallies.rejected), (impressions, 0))
+    event_counts = Project.open(folder).manifest().event_counts
+    require_equal(
+        "Counted and rejected", (event_counts.impressions, event_counts.rejected), (impressions, 0)
+    )
 
 
 def _impressions(shape: str, size: int, count: int) -> list[dict[str, Any]]:

@@ -36,9 +36,9 @@ def served(store, features, rows):
 
 
 def test_ingest_gives_the_published_counts(ingested):
-    tallies, logged = ingested.manifest().tallies, logged_impressions(ingested)
-    assert (tallies.impressions, tallies.clicks) == (235_200, 46_125)
-    assert (tallies.orphan_clicks, tallies.duplicates, tallies.rejected) == (0, 0, 0)
+    event_counts, logged = ingested.manifest().event_counts, logged_impressions(ingested)
+    assert (event_counts.impressions, event_counts.clicks) == (235_200, 46_125)
+    assert (event_counts.orphan_clicks, event_counts.duplicates, event_counts.rejected) == (0, 0, 0)
     assert logged["request_id"].n_unique() == 9_800
     assert logged.filter(position=1)["click_us"].count() == 2_435
     assert logged["title"].null_count() == 693
@@ -92,7 +92,7 @@ def test_worker_gives_the_same_counters_while_feast_watches_them_rise(
     for first in range(0, len(lines), size):
         produce_lines(broker, ((topic, line) for line in lines[first : first + size]))
         seen.append(wait_until(lambda: (now := watched() or 0) > seen[-1] and now))
-    wait_until(lambda: project.manifest().tallies == ingested.manifest().tallies)
+    wait_until(lambda: project.manifest().event_counts == ingested.manifest().event_counts)
     rows = (
         logged_impressions(ingested)
         .select("user_id", "query", "ad_id")

@@ -10,10 +10,10 @@ from clickloom_featurestore.storage.swap import finish_swap
 
 FORMAT = 1
 _FILE = "labels.json"
-_LAST_MINUTES_US = 120_000_000  # a stretch takes in the minute before its first
+_LAST_MINUTES_US = 120_000_000  # a click outage takes in the minute before its first
 
 
-class Stretch(msgspec.Struct, frozen=True):
+class ClickOutage(msgspec.Struct, frozen=True):
     """A time in which far fewer clicks came than expected, so that no row's label is known."""
 
     start_us: int
@@ -26,23 +26,23 @@ class Stretch(msgspec.Struct, frozen=True):
 class Labels(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     closed_us: int = 0  # impressions before this have had their whole window
-    unlabelled: tuple[Stretch, ...] = ()
+    unlabelled: tuple[ClickOutage, ...] = ()
 
     @property
-    def outage(self) -> Stretch | None:
-        """The stretch that reaches the newest label. `click_outage` says if it is a real one."""
+    def outage(self) -> ClickOutage | None:
+        """The one that reaches the newest label. `click_outage` says if it is a real one."""
         return next((each for each in self.unlabelled if each.stop_us >= self.closed_us), None)
 
 
-def click_outage(labels: Labels, manifest: Manifest) -> Stretch | None:
-    """The ongoing stretch, unless the log merely ends before its last minute's clicks have come."""
-    if (stretch := labels.outage) is None:
+def click_outage(labels: Labels, manifest: Manifest) -> ClickOutage | None:
+    """The ongoing one, unless the log merely ends before its last minute's clicks have come."""
+    if (outage := labels.outage) is None:
         return None
     shown_us, clicked_us = (
         max((min(s.max_us, manifest.newest_us) for s in manifest.table(table).segments), default=0)
         for table in (IMPRESSIONS, CLICKS)
     )
-    return None if shown_us - _LAST_MINUTES_US < stretch.start_us <= clicked_us else stretch
+    return None if shown_us - _LAST_MINUTES_US < outage.start_us <= clicked_us else outage
 
 
 def read_labels(project: Project) -> Labels:

@@ -41,7 +41,7 @@ class Project:
         return self.state / "counters"
 
     @property
-    def ledger(self) -> Path:
+    def join_state(self) -> Path:
         return self.state / "ledger"
 
     @property
@@ -59,8 +59,8 @@ class Project:
     def manifest(self) -> Manifest:
         """The latest commit, refused if it was made under settings that give it another meaning."""
         finish_swap(self.state)
-        manifest, shape = read_manifest(self.log), self.settings.shape()
-        if changed := differing(manifest.shape, shape):
+        manifest, fingerprint = read_manifest(self.log), self.settings.fingerprint()
+        if changed := differing(manifest.fingerprint, fingerprint):
             raise ClickloomError(
                 f"The state in {self.state} was built with other values of {', '.join(changed)}. "
                 "Put those settings back (log/manifest.json lists them under shape), "

@@ -5,14 +5,14 @@ Zero is kept for "missing": no text hashes to it but the empty one.
 
 import numpy as np
 
-from clickloom_models.jit import Array, kernel, load_word, step
+from clickloom_models.jit import Array, inline_kernel, kernel, load_word
 from clickloom_models.strings import Strings
 
 MISSING = np.uint64(0)
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 
-@step
+@inline_kernel
 def mix(value: np.uint64) -> np.uint64:
     """The SplitMix64 finalizer: a bijection in which every bit depends on every other."""
     value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -20,7 +20,7 @@ def mix(value: np.uint64) -> np.uint64:
     return value ^ (value >> np.uint64(31))
 
 
-@step
+@inline_kernel
 def combine(first: np.uint64, second: np.uint64) -> np.uint64:
     """The hash of an ordered pair, missing if either part is."""
     if first == MISSING or second == MISSING:
@@ -28,7 +28,7 @@ def combine(first: np.uint64, second: np.uint64) -> np.uint64:
     return max(mix(first * _GOLDEN + second), np.uint64(1))
 
 
-@step
+@inline_kernel
 def hash_bytes(data: Array, start: int, stop: int) -> np.uint64:
     if start == stop:
         return MISSING

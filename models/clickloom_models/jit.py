@@ -25,7 +25,7 @@ def kernel(function: _Function) -> _Function:
     return cast(_Function, compiled)
 
 
-def step(function: _Function) -> _Function:
+def inline_kernel(function: _Function) -> _Function:
     """Compile a part of a kernel's inner loop: inlined, and unable to allocate arrays.
 
     Without the runtime, passing an array costs no atomic reference count.

@@ -48,7 +48,7 @@ def lines_of(rows):
 
 
 def impressions_in(folder):
-    return Project.open(Path(folder)).manifest().tallies.impressions
+    return Project.open(Path(folder)).manifest().event_counts.impressions
 
 
 def on_kafka(project, broker):
@@ -143,9 +143,9 @@ def test_from_kafka(read, shown, broker, redis_address):
     assert features["budget"] == [50] and features["query_ad_coec"][0] > 0
     assert 0 < features["click_probability"][0] < 1
     examples = block("from-kafka.md", "json").replace('"i1"', '"new"').splitlines()
-    clicks = Project.open(Path("clicks")).manifest().tallies.clicks
+    clicks = Project.open(Path("clicks")).manifest().event_counts.clicks
     produce_lines(broker, zip(topics, examples, strict=True))
-    wait_until(lambda: Project.open(Path("clicks")).manifest().tallies.clicks == clicks + 1)
+    wait_until(lambda: Project.open(Path("clicks")).manifest().event_counts.clicks == clicks + 1)
     assert impressions_in("clicks") == len(shown) + 1
 
 

@@ -129,10 +129,10 @@ def test_migration_that_fails_before_its_commit_leaves_format_1(project, monkeyp
 
 
 def test_its_backup_restores(project, tmp_path_factory):
-    backup(project, vault := tmp_path_factory.mktemp("vault"))
+    backup(project, target := tmp_path_factory.mktemp("vault"))
     assert project.manifest().format == 1
     shutil.rmtree(project.state)
-    restore(project, vault)
+    restore(project, target)
     events = read_events(project.folder / "events.jsonl")
     assert_counters_match(project, Reference(events, project.settings))
 
@@ -150,9 +150,9 @@ def test_state_that_an_outlier_spoiled_is_mended(mend, tmp_path):
         assert logged_impressions(project).tail(100)["cosine_title"].count() > 50
 
 
-def test_its_orphan_clicks_outlast_a_rebuild_of_the_ledger(tmp_path):
+def test_its_orphan_clicks_outlast_a_rebuild_of_the_join_state(tmp_path):
     project = unpacked("format-1-spoiled", tmp_path)
     migrate_project(project)
-    shutil.rmtree(project.ledger)
+    shutil.rmtree(project.join_state)
     rebuild(project)
     assert ingest(project, [tmp_path / "awaited.jsonl"]).added.clicks == 1

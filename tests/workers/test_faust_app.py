@@ -57,7 +57,7 @@ def test_killed_app_resumes_counts_once_and_retrains(
     lines = [(topic, json.dumps(event)) for event in market_events]
     produce_lines(broker, [(own_topic, "x"), *lines[:4000]])
     app = start_app(project, own_topic)
-    wait_until(lambda: project.manifest().tallies.impressions or app.poll() is not None)
+    wait_until(lambda: project.manifest().event_counts.impressions or app.poll() is not None)
     assert app.poll() is None, (project.folder / "app.log").read_text()
     produce_lines(broker, lines[4000:8000])
     app.kill()
@@ -65,7 +65,7 @@ def test_killed_app_resumes_counts_once_and_retrains(
     produce_lines(broker, lines[8000:])
     app, reference = start_app(project, own_topic), Reference(market_events, project.settings)
     counts = len(reference.impressions), sum("click_us" in row for row in reference.impressions)
-    wait_until(lambda: ((t := project.manifest().tallies).impressions, t.clicks) == counts)
+    wait_until(lambda: ((t := project.manifest().event_counts).impressions, t.clicks) == counts)
     wait_until((project.folder / "agent-ran").exists)
     wait_until(lambda: "clickloom training:" in (project.folder / "app.log").read_text())
     app.send_signal(signal.SIGTERM)

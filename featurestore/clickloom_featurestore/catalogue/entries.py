@@ -2,13 +2,13 @@
 
 import numpy as np
 
-from clickloom_featurestore.storage.hash_table import cell_dtype, toggle_lock
+from clickloom_featurestore.storage.hash_table import entry_dtype, toggle_lock
 from clickloom_models.hashing import combine_each
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 
 # The slot is the field. The value is known to hold from `since_s` on. That is when it was first
 # seen, unless it has varied.
-ENTRY = cell_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
+FIELD_ENTRY = entry_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
 _VARIED, _UNDATED = 1, 2  # in `spare`: another value has been seen; `time_us` is an arrival
 AD_SALT, USER_SALT = np.uint64(0xAD), np.uint64(0x05E2)
 # What a value was. A new one may also be OUTDATED by the entry, or a REVISION that has no date.
@@ -19,14 +19,14 @@ def owner_keys(salt: np.uint64, owners: Array) -> Array:
     return combine_each(np.full(len(owners), salt), owners)
 
 
-@step
+@inline_kernel
 def _whole_seconds(time_us: int) -> int:
     return (time_us + 999_999) // 1_000_000
 
 
-@step
-def _is_revised_by(cells: Array, at: int, value: np.uint64) -> bool:
-    entry = cells[at]
+@inline_kernel
+def _is_revised_by(entries: Array, at: int, value: np.uint64) -> bool:
+    entry = entries[at]
     if entry.spare & _UNDATED:
         return True
     return bool(entry.time_us == 0 and entry.value != 0 and value != entry.value)
@@ -34,7 +34,7 @@ def _is_revised_by(cells: Array, at: int, value: np.uint64) -> bool:
 
 @kernel
 def observe(
-    cells: Array,
+    entries: Array,
     versions: Array,
     rows: Array,
     owners: Array,
@@ -47,14 +47,14 @@ def observe(
     The second result has the entry that an OUTDATED value met. A value with no date is older than
     any with one. Among such values, each but the first holds from its arrival.
     """
-    outcomes, standing = np.zeros(values.shape, np.uint8), np.empty(values.shape, cells.dtype)
+    outcomes, standing = np.zeros(values.shape, np.uint8), np.empty(values.shape, entries.dtype)
     for field in range(len(values)):
         for event in range(len(owners)):
             at = rows[owners[event], field]
             if at < 0:
                 continue
-            entry, value, time_us = cells[at], values[field, event], times_us[event]
-            revises = time_us == 0 and _is_revised_by(cells, at, value)
+            entry, value, time_us = entries[at], values[field, event], times_us[event]
+            revises = time_us == 0 and _is_revised_by(entries, at, value)
             if revises:
                 time_us = arrivals_us[event]
             current = time_us >= min(entry.time_us, entry.since_s * 1_000_000)
@@ -83,11 +83,11 @@ def observe(
 
 
 @kernel
-def fill(cells: Array, counts: Array, first: int, values: Array) -> None:
-    """Fill the missing `values[field, row]` from a reader's cells, where row 0 is key `first`."""
-    width = len(cells) // max(len(counts), 1)
+def fill(entries: Array, counts: Array, first: int, values: Array) -> None:
+    """Fill the missing `values[field, row]` from a reader's entries, where row 0 is key `first`."""
+    width = len(entries) // max(len(counts), 1)
     for row in range(values.shape[1]):
         start = (first + row) * width
         for at in range(start, start + counts[first + row]):
-            if values[cells[at].slot, row] == 0:
-                values[cells[at].slot, row] = cells[at].value
+            if values[entries[at].slot, row] == 0:
+                values[entries[at].slot, row] = entries[at].value

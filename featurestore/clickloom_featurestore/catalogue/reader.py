@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from clickloom_featurestore.catalogue.entries import AD_SALT, ENTRY, USER_SALT, fill
+from clickloom_featurestore.catalogue.entries import AD_SALT, FIELD_ENTRY, USER_SALT, fill
 from clickloom_featurestore.catalogue.text_pool import TextPool
 from clickloom_featurestore.settings.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
-from clickloom_featurestore.storage.reader import CellReader
+from clickloom_featurestore.storage.reader import EntryReader
 from clickloom_featurestore.storage.rocks import POSITION_KEY, TEXTS, Secondary, open_read_only
 from clickloom_featurestore.storage.signals import UnrecoveredError
 from clickloom_models.hashing import combine
@@ -34,7 +34,7 @@ class CatalogueReader:
     def __init__(
         self, folder: Path, shared: Path, log_end: Callable[[], Mapping[str, int]]
     ) -> None:
-        self._cells, self._path = CellReader(folder, shared, log_end), folder / TEXTS
+        self._entries, self._path = EntryReader(folder, shared, log_end), folder / TEXTS
         self._database = Secondary(self._path)
         self._last_miss = object()
         self._pools: dict[int, TextPool] = {}
@@ -61,6 +61,6 @@ class CatalogueReader:
         """Fill in the ad's fields and the user's profile, where `hashes[field, row]` lacks them."""
         keys = _ad_and_user_keys(hashes)
         width = max(len(AD_FIELDS), len(hashes) - PROFILE_PART.start)
-        entries, counts = self._cells.read(keys, width, ENTRY)
+        entries, counts = self._entries.read(keys, width, FIELD_ENTRY)
         fill(entries, counts, 0, hashes[AD_PART])
         fill(entries, counts, hashes.shape[1], hashes[PROFILE_PART])

@@ -6,23 +6,23 @@ from collections.abc import Callable
 import numpy as np
 
 from clickloom_featurestore.storage.disk import encode_keys
-from clickloom_featurestore.storage.read_cache import ENTRY, find_entry, place_entries
+from clickloom_featurestore.storage.read_cache import EXTENT, find_extent, place_extents
 from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
 
 _BYTES = 16 << 20
-_BYTES_PER_ENTRY = 64
+_BYTES_PER_EXTENT = 64
 
 
 @kernel
-def _locate(entries: Array, generation: int, keys: Array, starts: Array, offsets: Array) -> int:
+def _locate(extents: Array, generation: int, keys: Array, starts: Array, offsets: Array) -> int:
     """A text that is not here is empty, and starts at -1. Returns the number of those."""
     offsets[0] = unknown = 0
     for index in range(len(keys)):
-        entry = entries[find_entry(entries, generation, keys[index])]
-        known = entry.generation == generation
-        starts[index] = entry.start if known or keys[index] == 0 else -1
-        offsets[index + 1] = offsets[index] + (entry.count if known else 0)
+        extent = extents[find_extent(extents, generation, keys[index])]
+        known = extent.generation == generation
+        starts[index] = extent.start if known or keys[index] == 0 else -1
+        offsets[index + 1] = offsets[index] + (extent.count if known else 0)
         unknown += starts[index] < 0
     return unknown
 
@@ -44,7 +44,7 @@ class TextPool:
         self, fetch: Callable[[list[bytes]], list[bytes | None]], size: int = _BYTES
     ) -> None:
         self._fetch, self._lock = fetch, threading.Lock()
-        self._entries = np.zeros(size // _BYTES_PER_ENTRY, ENTRY)
+        self._extents = np.zeros(size // _BYTES_PER_EXTENT, EXTENT)
         self._pool = np.empty(size, np.uint8)
         self._generation, self._keys, self._used = 1, 0, 0
 
@@ -52,11 +52,11 @@ class TextPool:
         """The texts; an empty one for a hash that `fetch` has none for."""
         starts, offsets = np.empty(len(hashes), np.int64), np.empty(len(hashes) + 1, np.int64)
         with self._lock:
-            if _locate(self._entries, self._generation, hashes, starts, offsets):
+            if _locate(self._extents, self._generation, hashes, starts, offsets):
                 if not self._add(np.unique(hashes[starts < 0])):
                     texts = self._fetch(encode_keys(hashes))
                     return Strings.of((text or b"").decode() for text in texts)
-                _locate(self._entries, self._generation, hashes, starts, offsets)
+                _locate(self._extents, self._generation, hashes, starts, offsets)
             data = _copy(self._pool, starts, offsets)
         offsets.flags.writeable = data.flags.writeable = False
         return Strings(offsets, data)
@@ -66,9 +66,9 @@ class TextPool:
         texts = [text or b"" for text in self._fetch(encode_keys(keys))]
         data, sizes = b"".join(texts), np.fromiter(map(len, texts), np.int64)
         first, self._used, self._keys = self._used, self._used + len(data), self._keys + len(keys)
-        if self._used > len(self._pool) or self._keys > len(self._entries) * 3 // 4:
+        if self._used > len(self._pool) or self._keys > len(self._extents) * 3 // 4:
             self._generation, self._keys, self._used = self._generation + 1, 0, 0
             return False
         self._pool[first : self._used] = np.frombuffer(data, np.uint8)
-        place_entries(self._entries, self._generation, first, keys[sizes > 0], sizes[sizes > 0])
+        place_extents(self._extents, self._generation, first, keys[sizes > 0], sizes[sizes > 0])
         return True

@@ -8,7 +8,7 @@ import polars as pl
 from clickloom_featurestore.catalogue.changes import values_as_of
 from clickloom_featurestore.catalogue.entries import (
     AD_SALT,
-    ENTRY,
+    FIELD_ENTRY,
     FILLED,
     FILLED_FROM_LATER,
     NEW,
@@ -24,7 +24,7 @@ from clickloom_featurestore.log.redo import after_images
 from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA
 from clickloom_featurestore.settings.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
 from clickloom_featurestore.storage.keys import hash_column
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.jit import Array
 
 _FIELD_NAMES = pl.Series(AD_FIELDS)
@@ -57,7 +57,7 @@ def _new_values(
 
 
 class CatalogueWriter:
-    def __init__(self, store: CellStore, texts: TextStore) -> None:
+    def __init__(self, store: EntryStore, texts: TextStore) -> None:
         self.store, self._texts = store, texts
 
     def resolve(
@@ -82,11 +82,11 @@ class CatalogueWriter:
             (owner_keys(AD_SALT, ads), np.ones(len(AD_FIELDS), bool)),
             (owner_keys(USER_SALT, users), profiles.max(axis=1, initial=0) != 0),
         )
-        cells, versions = self.store.table.cells.view(ENTRY), self.store.table.versions
+        entries, versions = self.store.table.entries.view(FIELD_ENTRY), self.store.table.versions
         outcomes, standing = observe(
-            cells, versions, ad_rows, ad_of, times_us, arrivals_us, hashes[AD_PART]
+            entries, versions, ad_rows, ad_of, times_us, arrivals_us, hashes[AD_PART]
         )
-        observe(cells, versions, user_rows, user_of, times_us, times_us, profiles)
+        observe(entries, versions, user_rows, user_of, times_us, times_us, profiles)
         changes = _new_values(events, outcomes, times_us, arrivals_us)
         if len(changes):
             logged = log.manifest.table(CATALOGUE).stop
@@ -107,7 +107,9 @@ class CatalogueWriter:
                 events = events.with_columns(column)
         rows = np.concatenate([ad_rows.ravel(), user_rows.ravel()])
         rows = rows[rows >= 0]
-        return Resolved(events, changes, after_images(self.store, rows[cells["value"][rows] != 0]))
+        return Resolved(
+            events, changes, after_images(self.store, rows[entries["value"][rows] != 0])
+        )
 
     def replay(self, changes: pl.DataFrame) -> None:
         """Take in rows of the log's table of changes."""
@@ -117,12 +119,12 @@ class CatalogueWriter:
         values = is_field * hash_column(changes["value"])
         arrivals_us = changes["time_us"].to_numpy(writable=True)
         times_us = arrivals_us * ~changes["undated"].fill_null(False).to_numpy()
-        cells, versions = self.store.table.cells.view(ENTRY), self.store.table.versions
-        observe(cells, versions, rows, ad_of, times_us, arrivals_us, values)
+        entries, versions = self.store.table.entries.view(FIELD_ENTRY), self.store.table.versions
+        observe(entries, versions, rows, ad_of, times_us, arrivals_us, values)
         self._texts.put(changes["value"], changes["seq"][-1] + 1)
 
     def _reserve(self, *groups: tuple[Array, Array]) -> list[Array]:
-        """For each group of owners and wanted fields, the cells as [owner, field]."""
+        """For each group of owners and wanted fields, the entries as [owner, field]."""
         keys = [owners[:, None] * wanted for owners, wanted in groups]
         slots = [np.tile(np.arange(each.shape[1], dtype=np.uint8), len(each)) for each in keys]
         rows = self.store.reserve(np.concatenate(keys, axis=None), np.concatenate(slots))

@@ -9,7 +9,9 @@ from typing import TypeVar
 _Item = TypeVar("_Item")
 
 
-def cued(items: Iterable[_Item]) -> Generator[tuple[_Item, Callable[[], object]], None, None]:
+def prefetched_on_request(
+    items: Iterable[_Item],
+) -> Generator[tuple[_Item, Callable[[], object]], None, None]:
     """Each item, none of them None, with a call that starts making the next on another thread."""
     source = iter(items)
     with ThreadPoolExecutor(1, "ahead") as thread:
@@ -19,9 +21,9 @@ def cued(items: Iterable[_Item]) -> Generator[tuple[_Item, Callable[[], object]]
             yield item, (cue := cache(start))
 
 
-def ahead(items: Iterable[_Item]) -> Generator[_Item, None, None]:
+def prefetched(items: Iterable[_Item]) -> Generator[_Item, None, None]:
     """The same items, each made one step early."""
-    with closing(cued(items)) as pairs:
+    with closing(prefetched_on_request(items)) as pairs:
         for item, cue in pairs:
             cue()
             yield item

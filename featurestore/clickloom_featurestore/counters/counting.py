@@ -13,12 +13,12 @@ from clickloom_featurestore.counters.layout import (
     read_key,
 )
 from clickloom_featurestore.storage.hash_table import ANY_SLOT, LOOKAHEAD, copy_key, toggle_lock
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.coec import count
 from clickloom_models.jit import Array, kernel, prefetch
 
 READ, IMPRESSION, CLICK = 0, 1, 2  # at one moment, reads come first: they see only the past
-_CHUNK_STEPS = 2048  # few enough that their cells stay in cache between finding and counting
+_CHUNK_STEPS = 2048  # few enough that their entries stay in cache between finding and counting
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,7 +50,7 @@ class Steps:
 
 @kernel
 def _run(
-    cells: Array,
+    entries: Array,
     versions: Array,
     families: Array,
     rows: Array,
@@ -62,7 +62,11 @@ def _run(
     first_read: int,
 ) -> int:
     steps, width = len(kinds), rates.shape[1]
-    eras, weights, found = np.empty(steps, np.int64), np.empty(steps), np.empty(width, cells.dtype)
+    eras, weights, found = (
+        np.empty(steps, np.int64),
+        np.empty(steps),
+        np.empty(width, entries.dtype),
+    )
     read = first_read
     for index in range(len(families)):
         if index == 0 or families[index].half_life_us != families[index - 1].half_life_us:
@@ -72,40 +76,40 @@ def _run(
                 weights[step] = np.exp2(time - np.floor(time))
         read = first_read
         for step in range(steps):
-            prefetch(cells, rows[index, min(step + LOOKAHEAD, steps - 1)])
+            prefetch(entries, rows[index, min(step + LOOKAHEAD, steps - 1)])
             at = rows[index, step]
             if kinds[step] == READ:
-                size = copy_key(cells, at, cells[at].key, found, 0, width) if at >= 0 else 0
+                size = copy_key(entries, at, entries[at].key, found, 0, width) if at >= 0 else 0
                 now_us = times_us[step]
                 read_key(families, index, found, 0, size, now_us, rates, prior_clicks, out, read)
                 read += 1
             elif at >= 0:
                 toggle_lock(versions, at)
-                count(cells, at, eras[step], weights[step], kinds[step] == CLICK)
+                count(entries, at, eras[step], weights[step], kinds[step] == CLICK)
                 toggle_lock(versions, at)
     return read
 
 
 class Counters:
-    def __init__(self, layout: CounterLayout, store: CellStore) -> None:
+    def __init__(self, layout: CounterLayout, store: EntryStore) -> None:
         self.layout, self.store = layout, store
         # A chunk must fit even if every key in it comes from disk with every slot in use.
         worst_case = 2 * len(layout.families) * len(layout.positions)
-        self._chunk = int(np.clip(len(store.table.cells) // worst_case, 1, _CHUNK_STEPS))
+        self._chunk = int(np.clip(len(store.table.entries) // worst_case, 1, _CHUNK_STEPS))
 
     @property
-    def _cells(self) -> Array:
-        return self.store.table.cells.view(COUNTER)
+    def _entries(self) -> Array:
+        return self.store.table.entries.view(COUNTER)
 
     @property
     def clock_us(self) -> int:
         at = self.store.reserve(np.array([CLOCK_KEY]), np.full(1, ANY_SLOT, np.uint8))[0]
-        return int(self._cells["impressions"][at]) if at >= 0 else 0
+        return int(self._entries["impressions"][at]) if at >= 0 else 0
 
     def advance_clock(self, time_us: int) -> None:
         """Online reads decay to the clock, so move it before counting later events."""
         at = self.store.reserve(np.array([CLOCK_KEY]), np.zeros(1, np.uint8))[0]
-        self._cells["impressions"][at] = max(self._cells["impressions"][at], time_us)
+        self._entries["impressions"][at] = max(self._entries["impressions"][at], time_us)
 
     def run(self, steps: Steps, table: str | None = None, seq: Array | None = None) -> Array:
         """Apply the steps, and return float64 [feature, read].
@@ -116,13 +120,13 @@ class Counters:
         layout, reads = self.layout, int(np.count_nonzero(steps.kinds == READ))
         out, rates = np.empty((len(layout.names), reads)), np.empty((reads, len(layout.positions)))
         slots = np.where(steps.kinds == READ, np.uint8(ANY_SLOT), steps.slots)
-        cells, read = self._cells, 0
+        entries, read = self._entries, 0
         for start in range(0, len(steps), self._chunk):
             part = slice(start, start + self._chunk)
             keys = layout.keys(steps.hashes[:, part])
             rows = self.store.reserve(keys.ravel(), np.tile(slots[part], len(keys)))
             read = _run(
-                cells,
+                entries,
                 self.store.table.versions,
                 layout.families,
                 rows.reshape(keys.shape),

@@ -6,13 +6,13 @@ import numpy as np
 
 from clickloom_featurestore.settings.families import Family, hashed_fields
 from clickloom_featurestore.settings.settings import Settings
-from clickloom_featurestore.storage.hash_table import cell_dtype
+from clickloom_featurestore.storage.hash_table import entry_dtype
 from clickloom_featurestore.storage.keys import hash_text
 from clickloom_models.coec import STATISTICS, describe, position_rates
 from clickloom_models.hashing import combine
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 
-COUNTER = cell_dtype(("impressions", "<f8"), ("clicks", "<f8"), ("era", "<i4"))
+COUNTER = entry_dtype(("impressions", "<f8"), ("clicks", "<f8"), ("era", "<i4"))
 CLOCK_KEY = np.uint64(0x5DEECE66D0C10C4B)  # its `impressions` is the stream's time
 
 # Row 0 is the family of no fields: its one key counts everything, and gives the position rates.
@@ -32,17 +32,17 @@ def _make_keys(families: Array, hashes: Array, keys: Array) -> None:
                     keys[index, row] = combine(keys[index, row], hashes[field, row])
 
 
-@step
+@inline_kernel
 def half_lives(families: Array, index: int, time_us: int) -> float:
     half_life_us = families[index].half_life_us
     return time_us / half_life_us if half_life_us else 0.0
 
 
-@step
+@inline_kernel
 def read_key(
     families: Array,
     index: int,
-    cells: Array,
+    entries: Array,
     start: int,
     stop: int,
     time_us: int,
@@ -53,10 +53,12 @@ def read_key(
 ) -> None:
     """The one definition of the counter features, for serving and history. Family 0 goes first."""
     if index == 0:
-        position_rates(cells, start, stop, rates, row)
+        position_rates(entries, start, stop, rates, row)
     else:
         now, family = half_lives(families, index, time_us), families[index]
-        describe(cells, start, stop, now, rates, prior_clicks, out, family.first, family.last, row)
+        describe(
+            entries, start, stop, now, rates, prior_clicks, out, family.first, family.last, row
+        )
 
 
 def feature_names(name: str, family: Family, positions: tuple[int, ...]) -> tuple[str, ...]:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from clickloom_featurestore.counters.layout import CLOCK_KEY, COUNTER, CounterLayout, read_key
-from clickloom_featurestore.storage.reader import CellReader
+from clickloom_featurestore.storage.reader import EntryReader
 from clickloom_models.jit import Array, kernel
 
 
@@ -20,18 +20,20 @@ def _drop_repeats(keys: Array, rows: int) -> Array:
 
 @kernel
 def _read_all(
-    families: Array, cells: Array, counts: Array, repeats: Array, prior_clicks: float, out: Array
+    families: Array, entries: Array, counts: Array, repeats: Array, prior_clicks: float, out: Array
 ) -> int:
     """The keys lie family by family, and the clock is last. Returns its time."""
-    rows, width = out.shape[1], len(cells) // len(counts)
-    now_us = int(cells[len(cells) - width].impressions) if counts[-1] else 0
+    rows, width = out.shape[1], len(entries) // len(counts)
+    now_us = int(entries[len(entries) - width].impressions) if counts[-1] else 0
     rates = np.empty((rows, width))
     for index in range(len(families)):
         for row in range(rows):
             at = index * rows + row
             if not repeats[at]:
                 start, stop = at * width, at * width + counts[at]
-                read_key(families, index, cells, start, stop, now_us, rates, prior_clicks, out, row)
+                read_key(
+                    families, index, entries, start, stop, now_us, rates, prior_clicks, out, row
+                )
             elif index == 0:
                 for slot in range(width):
                     rates[row, slot] = rates[row - 1, slot]
@@ -41,12 +43,12 @@ def _read_all(
     return now_us
 
 
-def read_counters(reader: CellReader, layout: CounterLayout, hashes: Array, out: Array) -> int:
+def read_counters(reader: EntryReader, layout: CounterLayout, hashes: Array, out: Array) -> int:
     """Fill float64 `out[feature, row]`, and return the time that it is decayed to."""
     families, rows = layout.families, hashes.shape[1]
     keys = np.empty(len(families) * rows + 1, np.uint64)
     layout.keys(hashes, keys[:-1].reshape(len(families), rows))
     keys[-1] = CLOCK_KEY  # read last, so that it is no older than any count
     repeats = _drop_repeats(keys, max(rows, 1))
-    cells, counts = reader.read(keys, len(layout.positions), COUNTER)
-    return _read_all(families, cells, counts, repeats, layout.prior_clicks, out)
+    entries, counts = reader.read(keys, len(layout.positions), COUNTER)
+    return _read_all(families, entries, counts, repeats, layout.prior_clicks, out)

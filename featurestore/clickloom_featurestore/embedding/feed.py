@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from clickloom_featurestore.embedding.matrix import MatrixWriter
+from clickloom_featurestore.storage.atomic_files import STORED_NAMES
 from clickloom_models.embedding.state import PER_WORD, TRAINED_UNTIL_US, USED
 from clickloom_models.embedding.vocabulary import occupy_rows, vacate_rows
 from clickloom_models.errors import ClickloomError
@@ -21,9 +22,9 @@ from clickloom_models.jit import Array
 _MESSAGE_BYTES = 900_000
 
 
-class _Message(msgspec.Struct):
+class _Message(msgspec.Struct, rename=STORED_NAMES):
     key: int
-    shape: dict[str, Any]
+    fingerprint: dict[str, Any]
     cursor: int | None  # of the last matrix that was sent whole; None until there is one
     header: list[int]
     shared: memoryview
@@ -53,7 +54,7 @@ class MatrixFeed:
         state = self._state
         for value in values:
             message = msgspec.msgpack.decode(value, type=_Message)
-            self._check(message.shape)
+            self._check(message.fingerprint)
             # Before any vector moves, so that the time never understates what they have seen.
             until_us = max(self._writer.trained_until_us, message.header[TRAINED_UNTIL_US])
             state.header[TRAINED_UNTIL_US] = until_us
@@ -91,9 +92,9 @@ class MatrixFeed:
         state, header = self._state, self._state.header.tolist()
         header[USED] = self._used
         arrays = {name: getattr(state, name)[rows].ravel().data for name in PER_WORD}
-        shape = self._writer.model.options.shape()
+        fingerprint = self._writer.model.options.fingerprint()
         message = _Message(
-            self._key, shape, self._cursor, header, state.shared.data, rows.data, arrays
+            self._key, fingerprint, self._cursor, header, state.shared.data, rows.data, arrays
         )
         return msgspec.msgpack.encode(message)
 
@@ -116,10 +117,10 @@ class MatrixFeed:
         owners = combine_each(arrays["words"].view(np.uint64), arrays["counts"].view(np.uint64))
         return (arrays["vectors"].view(np.uint64) @ self._weights + owners).clip(min=1)
 
-    def _check(self, shape: dict[str, Any]) -> None:
-        for name, ours in self._writer.model.options.shape().items():
-            if shape.get(name) != ours:
+    def _check(self, fingerprint: dict[str, Any]) -> None:
+        for name, ours in self._writer.model.options.fingerprint().items():
+            if fingerprint.get(name) != ours:
                 raise ClickloomError(
-                    f"The cluster trains its embedding with {name} = {shape.get(name)!r}, and this "
-                    f"host has {ours!r}. Use the same clickloom.toml on every host."
+                    f"The cluster trains its embedding with {name} = {fingerprint.get(name)!r}, "
+                    f"and this host has {ours!r}. Use the same clickloom.toml on every host."
                 )

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from clickloom_featurestore.embedding import matrix_file, snapshots
-from clickloom_featurestore.embedding.matrix_file import MatrixFile, check_shape
+from clickloom_featurestore.embedding.matrix_file import MatrixFile, check_fingerprint
 from clickloom_featurestore.embedding.snapshot_index import list_snapshots, update_index
 from clickloom_featurestore.storage.locks import try_lock
 from clickloom_models.embedding.model import Embedding
@@ -74,12 +74,12 @@ class MatrixWriter:
         listed = list_snapshots(self._folder)
         saved = snapshots.read(listed[-1]) if listed else None
         if saved:
-            check_shape(saved.shape, options.shape(), self._folder)
+            check_fingerprint(saved.fingerprint, options.fingerprint(), self._folder)
         draft = self._folder / ".live.draft"
         draft.unlink(missing_ok=True)
         self._file = draft.open("w+b")
         fcntl.flock(self._file, fcntl.LOCK_EX)  # tells readers that the writer is alive
-        matrix_file.create(self._file, options.shape(), layout(options))
+        matrix_file.create(self._file, options.fingerprint(), layout(options))
         self._mapped = matrix_file.map_file(self._file)
         for name in ("header", "shared", "buckets"):
             self._allocate(name, 0, len(self._mapped.arrays[name]))
@@ -173,7 +173,7 @@ class MatrixHelper:
             live = _map_live(self._folder, writable=True)
             if live is None:
                 raise ClickloomError(f"No writer is running on {self._folder}. Start one first.")
-            check_shape(live.shape, self._options.shape(), self._folder)
+            check_fingerprint(live.fingerprint, self._options.fingerprint(), self._folder)
             self._opened = generation, Embedding(self._options, _state(live))
         return self._opened[1]
 
@@ -193,7 +193,7 @@ class MatrixReader:
         generation, opened = _generation(self._generation_path), self._opened
         if opened is None or opened[0] != generation:
             if live := _map_live(self._folder, writable=False):
-                check_shape(live.shape, {"tokenizer": TOKENIZER_VERSION}, self._folder)
+                check_fingerprint(live.fingerprint, {"tokenizer": TOKENIZER_VERSION}, self._folder)
                 vectors: WordVectors | None = WordVectors(_state(live))
             else:
                 vectors = self.before(1 << 63)

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from clickloom_featurestore.embedding.snapshot_index import ALIGNMENT
-from clickloom_featurestore.storage.atomic_files import decode_record
+from clickloom_featurestore.storage.atomic_files import STORED_NAMES, decode_record
 from clickloom_featurestore.storage.damage import REBUILD, DamageError
 from clickloom_models.embedding.state import Layout
 from clickloom_models.errors import ClickloomError
@@ -21,15 +21,15 @@ FORMAT = 1
 _PAGE = 4096
 
 
-class _Head(msgspec.Struct):
+class _Head(msgspec.Struct, rename=STORED_NAMES):
     format: int
-    shape: dict[str, Any]
+    fingerprint: dict[str, Any]
     layout: Layout
 
 
 @dataclass(frozen=True, slots=True)
 class MatrixFile:
-    shape: dict[str, Any]  # `EmbeddingOptions.shape()` of its writer
+    fingerprint: dict[str, Any]  # `EmbeddingOptions.fingerprint()` of its writer
     arrays: dict[str, Array]
     offsets: dict[str, int]  # where each array starts in the file
 
@@ -42,19 +42,19 @@ def _place(layout: Layout) -> tuple[dict[str, int], int]:
     return offsets, size
 
 
-def create(file: BinaryIO, shape: dict[str, Any], layout: Layout) -> dict[str, int]:
+def create(file: BinaryIO, fingerprint: dict[str, Any], layout: Layout) -> dict[str, int]:
     """Make `file` hold arrays of zeros, which take no room on disk. Returns their offsets."""
     offsets, size = _place(layout)
-    file.write(msgspec.json.encode(_Head(FORMAT, shape, layout)).ljust(_PAGE))
+    file.write(msgspec.json.encode(_Head(FORMAT, fingerprint, layout)).ljust(_PAGE))
     file.truncate(size)
     file.flush()
     return offsets
 
 
-def write(path: Path, shape: dict[str, Any], arrays: dict[str, Array]) -> None:
+def write(path: Path, fingerprint: dict[str, Any], arrays: dict[str, Array]) -> None:
     with path.open("wb") as file:
         layout = {name: (array.dtype.name, array.shape) for name, array in arrays.items()}
-        for name, offset in create(file, shape, layout).items():
+        for name, offset in create(file, fingerprint, layout).items():
             file.seek(offset)
             file.write(arrays[name].reshape(-1).data)
 
@@ -70,12 +70,12 @@ def map_file(file: BinaryIO) -> MatrixFile:
             name: np.frombuffer(memory, dtype, math.prod(shape), offsets[name]).reshape(shape)
             for name, (dtype, shape) in head.layout.items()
         }
-        return MatrixFile(head.shape, arrays, offsets)
+        return MatrixFile(head.fingerprint, arrays, offsets)
     except (ValueError, TypeError) as error:
         raise DamageError(file.name, str(error), REBUILD) from error
 
 
-def check_shape(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:
+def check_fingerprint(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:
     for name, value in wanted.items():
         if found.get(name) != value:
             raise ClickloomError(

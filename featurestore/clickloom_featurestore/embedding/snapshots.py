@@ -27,7 +27,9 @@ def read(snapshot: Snapshot) -> MatrixFile:
 
 def vectors(snapshot: Snapshot) -> WordVectors:
     saved = read(snapshot)
-    matrix_file.check_shape(saved.shape, {"tokenizer": TOKENIZER_VERSION}, snapshot.path.parent)
+    matrix_file.check_fingerprint(
+        saved.fingerprint, {"tokenizer": TOKENIZER_VERSION}, snapshot.path.parent
+    )
     arrays = saved.arrays
     words = arrays["words"].copy()
     buckets, links = np.zeros(power_of_two(len(words)), np.int32), np.zeros(len(words), np.int32)
@@ -47,7 +49,7 @@ def save(folder: Path, model: Embedding, cursor: int) -> Path:
         "header": model.state.header,  # last: other processes may train while the rest is copied
     }
     draft = folder / ".snapshot.draft"
-    matrix_file.write(draft, model.options.shape(), arrays)
+    matrix_file.write(draft, model.options.fingerprint(), arrays)
     append_trailer(draft)
     sync(draft)
     path = draft.replace(Snapshot.at(folder, model.trained_until_us).path)

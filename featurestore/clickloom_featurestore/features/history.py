@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.counting import CLICK, IMPRESSION, READ, Counters, Steps
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.views import TEXT_FEATURES, Features
@@ -20,10 +20,10 @@ from clickloom_featurestore.log.manifest import Table
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.storage.disk import clone_cells
+from clickloom_featurestore.storage.disk import clone_entries
 from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.rocks import DATABASE
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
@@ -129,20 +129,20 @@ class History:
 
         The caller vouches that the log before that moment is still the same.
         """
-        most_cells = self.log.manifest.tallies.impressions * len(layout.families)
+        most_entries = self.log.manifest.event_counts.impressions * len(layout.families)
         memory = self.project.settings.counters.memory.bytes
-        is_new, base = not (folder / DATABASE).exists(), self.log.manifest.base
-        if is_new and base:
-            base.check(self.log.folder)
-            clone_cells(self.log.folder / base.folder, folder)
-        with CellStore(folder, memory, most_cells=most_cells, scratch=not keep) as cells:
-            self.require(counted_us := cells.position.get("time_us", -END_OF_TIME_US))
+        is_new, checkpoint = not (folder / DATABASE).exists(), self.log.manifest.checkpoint
+        if is_new and checkpoint:
+            checkpoint.check(self.log.folder)
+            clone_entries(self.log.folder / checkpoint.folder, folder)
+        with EntryStore(folder, memory, most_entries=most_entries, scratch=not keep) as entries:
+            self.require(counted_us := entries.position.get("time_us", -END_OF_TIME_US))
             unseen = self._unseen_clicks(layout, counted_us)
             replay = Replay(
-                self, Counters(layout, cells), -END_OF_TIME_US if is_new else counted_us, unseen
+                self, Counters(layout, entries), -END_OF_TIME_US if is_new else counted_us, unseen
             )
             yield replay
-            cells.position["time_us"] = max(replay.now_us, counted_us)
+            entries.position["time_us"] = max(replay.now_us, counted_us)
 
     def logged(self, choose: Choice | None = None) -> Iterator[Replayed]:
         """The logged impressions in time order, each with its features as of its own time.
@@ -157,7 +157,7 @@ class History:
     ) -> Iterator[Replayed]:
         """Like `logged`, from where the replay stands."""
         layout = replay.layout
-        for span in ahead(self.spans(layout.fields, replay.now_us, stop_us)):
+        for span in prefetched(self.spans(layout.fields, replay.now_us, stop_us)):
             rows, hashes = span.impressions, span.hashes
             if choose is not None:
                 wanted = choose(rows)

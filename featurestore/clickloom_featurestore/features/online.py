@@ -18,7 +18,7 @@ from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.settings.families import AD_PART
 from clickloom_featurestore.storage.keys import hash_fields
-from clickloom_featurestore.storage.reader import CellReader
+from clickloom_featurestore.storage.reader import EntryReader
 from clickloom_featurestore.storage.signals import shared_folder
 from clickloom_models.hashing import hash_strings
 from clickloom_models.jit import Array
@@ -43,7 +43,7 @@ class OnlineReader:
         self.layout, self.names = self._everything.layout, self._everything.names
         self.matrix = MatrixReader(project.matrix)
         self._models_folder, self._models = project.models, dict[int, LiveModel]()
-        self._counters = CellReader(
+        self._counters = EntryReader(
             project.counters, shared, partial(_ends, project, IMPRESSIONS, CLICKS)
         )
         self._catalogue = CatalogueReader(

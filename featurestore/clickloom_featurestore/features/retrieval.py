@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 
 from clickloom_featurestore.catalogue.changes import values_as_of
-from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.features.history import History, Replay, Span
@@ -29,7 +29,7 @@ from clickloom_models.click.model import ClickModel
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.embedding.word_vectors import WordVectors
 from clickloom_models.feature_rows import FeatureRows
-from clickloom_models.jit import Array, kernel, prefetch, step
+from clickloom_models.jit import Array, inline_kernel, kernel, prefetch
 from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
 from clickloom_models.units import Size
@@ -151,7 +151,7 @@ def _follow_profiles(
                 asked[first + field, read] = profiles[user, field]
 
 
-@step
+@inline_kernel
 def _place(users: Array, user: np.uint64) -> int:
     low, size = 0, len(users)
     while size > 1:
@@ -177,7 +177,7 @@ def _lanes(history: History, layout: CounterLayout) -> tuple[History, list[Count
     names = [name for name in settings.families if f"{name}_coec" in layout.names]
     share = settings.counters.memory.bytes // _THREADS
     # A base checkpoint's filter would have to be built again for a table of another size.
-    if len(names) < _THREADS or share < MIN_TABLE_BYTES or history.log.manifest.base:
+    if len(names) < _THREADS or share < MIN_TABLE_BYTES or history.log.manifest.checkpoint:
         return history, [layout] if names else []
     counters = msgspec.structs.replace(settings.counters, memory=Size(f"{share >> 10}KiB"))
     project = replace(
@@ -208,7 +208,7 @@ def _replay(
     with ExitStack() as stack:
         filtered = threads.map(partial(_AskedKeys.among, hashes=asked.hashes), layouts)
         replays = [stack.enter_context(shared.replay(each)) for each in filtered]
-        spans = ahead(_spans(history, only, columns, int(times_us[-1]) + 1))
+        spans = prefetched(_spans(history, only, columns, int(times_us[-1]) + 1))
         for span in stack.enter_context(closing(spans)):
             part = slice(first, int(np.searchsorted(times_us, span.stop_us)))
             first, hashes, read_us = part.stop, asked.hashes[:, part].copy(), times_us[part]

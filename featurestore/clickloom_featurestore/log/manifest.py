@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from clickloom_featurestore.storage.atomic_files import read_record, write_record
+from clickloom_featurestore.storage.atomic_files import STORED_NAMES, read_record, write_record
 from clickloom_featurestore.storage.checksums import check_file, check_size
 from clickloom_featurestore.storage.damage import (
     REBUILD,
@@ -25,13 +25,15 @@ IMPRESSIONS = "impressions"
 CLICKS = "clicks"  # those that joined; `time_us` and `id` are their impression's
 CATALOGUE = "catalogue"  # each new value of an ad's field
 DEAD_LETTERS = "dead_letters"
-UNJOINED = "unjoined"  # the ledger's entries for orphan and late clicks, which no other table has
+UNJOINED = (
+    "unjoined"  # the join state's entries for orphan and late clicks, which no other table has
+)
 FORGOTTEN = "forgotten"  # a fingerprint of each user id that `forget` was given
-LEDGER_REDO = "ledger_redo"
+JOIN_REDO = "ledger_redo"
 CATALOGUE_REDO = "catalogue_redo"
 
 
-class Tallies(msgspec.Struct):
+class EventCounts(msgspec.Struct):
     """Every event read is in exactly one of these."""
 
     impressions: int = 0
@@ -43,9 +45,9 @@ class Tallies(msgspec.Struct):
     rejected: int = 0
     ignored: int = 0
 
-    def plus(self, other: "Tallies", sign: int = 1) -> "Tallies":
+    def plus(self, other: "EventCounts", sign: int = 1) -> "EventCounts":
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
-        return Tallies(*(mine + sign * theirs for mine, theirs in pairs))
+        return EventCounts(*(mine + sign * theirs for mine, theirs in pairs))
 
 
 class Segment(msgspec.Struct, frozen=True, array_like=True):
@@ -63,7 +65,7 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def remedy(self) -> str:
-        return REBUILD if self.file.startswith((LEDGER_REDO, CATALOGUE_REDO)) else RESTORE_OR_DROP
+        return REBUILD if self.file.startswith((JOIN_REDO, CATALOGUE_REDO)) else RESTORE_OR_DROP
 
     def check(self, folder: Path, content: bool = True) -> None:
         path = folder / self.file
@@ -94,12 +96,12 @@ class Horizon(msgspec.Struct, frozen=True, kw_only=True):
     unreviewed: int = 0
 
 
-class Base(msgspec.Struct, frozen=True):
+class RetentionCheckpoint(msgspec.Struct, frozen=True):
     """A folder of the counters as of a moment. Rows before that are dropped from the log."""
 
     folder: str
     time_us: int
-    families: dict[str, list[Any]]  # all that it has ever counted, and what their cells mean
+    families: dict[str, list[Any]]  # all that it has ever counted, and what their entries mean
     files: dict[str, tuple[int, int]] = {}  # the size and checksum of each, by its path in `folder`
     ends: dict[str, int] = {}  # a store that is not this far into the log would miss dropped rows
 
@@ -108,20 +110,20 @@ class Base(msgspec.Struct, frozen=True):
             check_file(log_folder / self.folder / name, size, checksum, RESTORE_OR_DROP)
 
 
-class Manifest(msgspec.Struct, frozen=True, kw_only=True):
+class Manifest(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
     format: int = FORMAT_VERSION
-    shape: dict[str, Any] = {}  # the settings that shaped the state
-    tallies: Tallies = msgspec.field(default_factory=Tallies)
+    fingerprint: dict[str, Any] = {}  # the settings that give the stored values their meaning
+    event_counts: EventCounts = msgspec.field(default_factory=EventCounts)
     newest_us: int = 0  # the stream's time: that of the newest event that is not an outlier
     sources: dict[str, Any] = {}
     tables: dict[str, Table] = {}
     horizon: Horizon = Horizon()
-    base: Base | None = None
+    checkpoint: RetentionCheckpoint | None = None
 
     @property
     def start_us(self) -> int:
         """The earliest moment that history can give."""
-        return self.base.time_us if self.base else -END_OF_TIME_US
+        return self.checkpoint.time_us if self.checkpoint else -END_OF_TIME_US
 
     def table(self, name: str) -> Table:
         return self.tables.get(name, Table())
@@ -131,7 +133,9 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True):
 
     def replay_start(self, name: str) -> int:
         """From this row number on, the table has every row that it was given."""
-        return max(self.table(name).first, self.base.ends.get(name, 0) if self.base else 0)
+        return max(
+            self.table(name).first, self.checkpoint.ends.get(name, 0) if self.checkpoint else 0
+        )
 
 
 def require_replayable(

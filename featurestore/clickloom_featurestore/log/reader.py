@@ -33,7 +33,7 @@ class Log:
         chosen = self.manifest.table(table).segments if segments is None else tuple(segments)
         for segment in chosen:
             segment.check(self.folder)
-        attributes = tuple(self.manifest.shape.get("attributes", ()))
+        attributes = tuple(self.manifest.fingerprint.get("attributes", ()))
         schema = pl.Schema({"seq": pl.Int64(), **schemas(attributes)[table]})
         if not chosen:
             return pl.LazyFrame(schema=schema)

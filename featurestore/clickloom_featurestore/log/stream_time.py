@@ -56,7 +56,7 @@ def _earliest_next_us(manifest: Manifest) -> int:
     Its counters are then counted again, which a large log would take too long for.
     """
     is_whole = manifest.horizon.time_us == -END_OF_TIME_US
-    is_small = manifest.tallies.impressions <= _RECOUNT_IMPRESSIONS
+    is_small = manifest.event_counts.impressions <= _RECOUNT_IMPRESSIONS
     return 0 if is_whole and is_small else manifest.newest_us
 
 

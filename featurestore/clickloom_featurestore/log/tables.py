@@ -11,7 +11,7 @@ from clickloom_featurestore.log.manifest import (
     DEAD_LETTERS,
     FORGOTTEN,
     IMPRESSIONS,
-    LEDGER_REDO,
+    JOIN_REDO,
     UNJOINED,
 )
 from clickloom_featurestore.settings.families import text_fields
@@ -63,6 +63,6 @@ def schemas(attributes: tuple[str, ...]) -> dict[str, pl.Schema]:
         DEAD_LETTERS: pl.Schema({"time_us": pl.Int64(), **REJECT_SCHEMA}),  # when it was rejected
         UNJOINED: pl.Schema({"time_us": pl.Int64(), **REDO_SCHEMA}),
         FORGOTTEN: pl.Schema({"time_us": pl.Int64, "user": pl.UInt64}),
-        LEDGER_REDO: REDO_SCHEMA,
+        JOIN_REDO: REDO_SCHEMA,
         CATALOGUE_REDO: REDO_SCHEMA,
     }

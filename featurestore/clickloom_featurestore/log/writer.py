@@ -19,9 +19,9 @@ from msgspec.structs import replace
 from clickloom_featurestore.concurrency.background import give_way
 from clickloom_featurestore.log.manifest import (
     READERS_LOCK,
+    EventCounts,
     Segment,
     Table,
-    Tallies,
     read_manifest,
     write_manifest,
 )
@@ -78,16 +78,16 @@ def with_checksum(folder: Path, segment: Segment) -> Segment:
 class LogWriter:
     """The caller holds the project's writer lock."""
 
-    def __init__(self, folder: Path, shape: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, fingerprint: dict[str, Any]) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         (folder / READERS_LOCK).touch()
         self.folder = folder
-        self.manifest = replace(read_manifest(folder), shape=shape)
+        self.manifest = replace(read_manifest(folder), fingerprint=fingerprint)
         write_manifest(folder, self.manifest)
         self._merger = ThreadPoolExecutor(1, "merge", give_way)
         self._merge: _Merge | None = None
         listed = {s.file for table in self.manifest.tables.values() for s in table.segments}
-        listed |= {self.manifest.base.folder} if self.manifest.base else set()
+        listed |= {self.manifest.checkpoint.folder} if self.manifest.checkpoint else set()
         found = (*folder.glob("*.parquet"), *folder.glob("base-*"))
         self._unlisted = {path.name for path in found} - listed
 
@@ -107,7 +107,7 @@ class LogWriter:
     def commit(
         self,
         rows: dict[str, pl.DataFrame],
-        tallies: Tallies,
+        event_counts: EventCounts,
         newest_us: int,
         sources: dict[str, Any],
     ) -> dict[str, pl.DataFrame]:
@@ -122,7 +122,7 @@ class LogWriter:
                 tables[name] = Table(stop, (*table.segments, self._write(name, frame)))
         self._publish(
             self._with_merge(tables),
-            tallies=self.manifest.tallies.plus(tallies),
+            event_counts=self.manifest.event_counts.plus(event_counts),
             newest_us=newest_us,
             sources=self.manifest.sources | sources,
         )
@@ -140,8 +140,10 @@ class LogWriter:
 
     def amend(self, **changes: Any) -> None:
         """Set fields of the manifest. It takes effect at the next commit."""
-        earlier, self.manifest = self.manifest.base, replace(self.manifest, **changes)
-        if earlier and not (self.manifest.base and self.manifest.base.folder == earlier.folder):
+        earlier, self.manifest = self.manifest.checkpoint, replace(self.manifest, **changes)
+        if earlier and not (
+            self.manifest.checkpoint and self.manifest.checkpoint.folder == earlier.folder
+        ):
             self._unlisted.add(earlier.folder)
 
     def rewrite(

@@ -177,7 +177,7 @@ class Settings(Section, frozen=True):
                 found[name] = replace(family, half_life=family.half_life or self.counters.half_life)
         return found
 
-    def shape(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """The settings that give stored state its meaning, as JSON values."""
         return {
             "attributes": list(self.attributes),
@@ -187,10 +187,10 @@ class Settings(Section, frozen=True):
                 name: [*family.fields, (family.half_life or Duration("none")).us]
                 for name, family in self.families.items()
             },
-            **{f"embedding.{name}": value for name, value in self.embedding.shape().items()},
+            **{f"embedding.{name}": value for name, value in self.embedding.fingerprint().items()},
         }
 
 
 def differing(stored: dict[str, Any], current: dict[str, Any]) -> list[str]:
-    """The keys of a stored shape that now have other values."""
+    """The keys of a stored fingerprint that now have other values."""
     return [key for key, value in stored.items() if current.get(key) != value]

@@ -13,6 +13,8 @@ import xxhash
 from clickloom_featurestore.storage.damage import DamageError
 from clickloom_models.errors import ClickloomError
 
+# What these fields are called in stored records.
+STORED_NAMES = {"fingerprint": "shape", "event_counts": "tallies", "checkpoint": "base"}
 _Record = TypeVar("_Record", bound=msgspec.Struct)
 _CHECKSUM = re.compile(rb',"checksum":"(.{16})"}', re.DOTALL)  # a record's last field
 _CHECKSUM_BYTES = 31

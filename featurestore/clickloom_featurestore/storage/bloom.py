@@ -2,16 +2,16 @@
 
 import numpy as np
 
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 
 
-@step
+@inline_kernel
 def word_of(words: Array, key: np.uint64) -> int:
     """Rises with the key, so that sorted keys are added in one sweep."""
     return int(np.int64(((key >> np.uint64(32)) * np.uint64(len(words))) >> np.uint64(32)))
 
 
-@step
+@inline_kernel
 def _bits_of(key: np.uint64) -> np.uint64:
     bits = np.uint64(0)
     for shift in range(0, 24, 6):
@@ -19,7 +19,7 @@ def _bits_of(key: np.uint64) -> np.uint64:
     return bits
 
 
-@step
+@inline_kernel
 def may_hold(words: Array, key: np.uint64) -> bool:
     """An empty array stands for a filter that holds nothing."""
     return len(words) > 0 and words[word_of(words, key)] & _bits_of(key) == _bits_of(key)

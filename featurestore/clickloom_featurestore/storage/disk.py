@@ -1,4 +1,4 @@
-"""Cells in RocksDB: a big-endian key, and as value its cells without their key, end to end."""
+"""Entries in RocksDB: a big-endian key, and as value its entries without their key, end to end."""
 
 import os
 import secrets
@@ -13,11 +13,11 @@ import msgspec
 import numpy as np
 from rocksdict import BottommostLevelCompaction, CompactOptions, IngestExternalFileOptions
 
-from clickloom_featurestore.storage.hash_table import ANY_SLOT, CELL
+from clickloom_featurestore.storage.hash_table import ANY_SLOT, ENTRY
 from clickloom_featurestore.storage.key_filter import KeyFilter
 from clickloom_featurestore.storage.rocks import (
     DATABASE,
-    FOLDS,
+    FLUSHES,
     POSITION_KEY,
     naming_damage,
     open_writer,
@@ -29,7 +29,7 @@ from clickloom_featurestore.storage.signals import FILTER
 from clickloom_featurestore.storage.sorted_file import Chunk, Write, open_file, write_here
 from clickloom_models.jit import Array, kernel
 
-_VALUE_BYTES = CELL.itemsize - 8
+_VALUE_BYTES = ENTRY.itemsize - 8
 _KEYS_AT_ONCE = 2048  # the interpreter's lock is held for this many
 _KEYS_A_CHUNK = 1 << 14
 
@@ -38,29 +38,29 @@ def encode_keys(keys: Array) -> list[bytes]:
     return keys.astype(">u8").view("V8").tolist()
 
 
-def decode_cells(keys: Array, values: list[bytes | None]) -> tuple[Array, Array]:
-    """The cells of these keys in order, and how many each has."""
+def decode_entries(keys: Array, values: list[bytes | None]) -> tuple[Array, Array]:
+    """The entries of these keys in order, and how many each has."""
     counts = np.array([len(value) // _VALUE_BYTES if value else 0 for value in values], np.int64)
     words = np.empty((counts.sum(), 4), np.uint64)
     words[:, 0] = np.repeat(keys, counts)
     words[:, 1:] = np.frombuffer(b"".join(filter(None, values)), np.uint64).reshape(-1, 3)
-    return words.view(CELL).ravel(), counts
+    return words.view(ENTRY).ravel(), counts
 
 
 @kernel
-def _list_keys(cells: Array, keys: Array, starts: Array) -> int:
-    """The keys in rising order, where the cells of each start, and how many keys there are.
+def _list_keys(entries: Array, keys: Array, starts: Array) -> int:
+    """The keys in rising order, where the entries of each start, and how many keys there are.
 
-    A table's cells are nearly in key order already, so this sorts by insertion.
+    A table's entries are nearly in key order already, so this sorts by insertion.
     """
     count = 0
-    for at in range(len(cells)):
-        if at == 0 or cells[at].key != cells[at - 1].key:
+    for at in range(len(entries)):
+        if at == 0 or entries[at].key != entries[at - 1].key:
             place = count
-            while place > 0 and keys[place - 1] > cells[at].key:
+            while place > 0 and keys[place - 1] > entries[at].key:
                 keys[place], starts[place] = keys[place - 1], starts[place - 1]
                 place -= 1
-            keys[place], starts[place], count = cells[at].key, at, count + 1
+            keys[place], starts[place], count = entries[at].key, at, count + 1
     return count
 
 
@@ -77,9 +77,9 @@ def _pack(words: Array, starts: Array, stored_keys: Array, sizes: Array, pairs: 
     return size
 
 
-def _chunks(cells: Array, keys: Array, starts: Array) -> Iterator[Chunk]:
-    words = cells.view(np.uint64).reshape(-1, 4)
-    pairs = np.empty(min(4 * len(cells), (1 + 3 * ANY_SLOT) * _KEYS_A_CHUNK), np.uint64)
+def _chunks(entries: Array, keys: Array, starts: Array) -> Iterator[Chunk]:
+    words = entries.view(np.uint64).reshape(-1, 4)
+    pairs = np.empty(min(4 * len(entries), (1 + 3 * ANY_SLOT) * _KEYS_A_CHUNK), np.uint64)
     for first in range(0, len(keys), _KEYS_A_CHUNK):
         part = slice(first, first + _KEYS_A_CHUNK)
         stored_keys = keys[part].astype(">u8").view(np.uint64)
@@ -88,7 +88,7 @@ def _chunks(cells: Array, keys: Array, starts: Array) -> Iterator[Chunk]:
         yield sizes.tobytes(), pairs[:size].tobytes()
 
 
-def clone_cells(source: Path, target: Path) -> None:
+def clone_entries(source: Path, target: Path) -> None:
     """Of a store that no writer has open."""
     clone_database(source / DATABASE, target / DATABASE)
     with suppress(FileNotFoundError):  # then it is made again
@@ -110,7 +110,7 @@ class Disk:
         except BaseException:
             self.close()
             raise
-        self.folds = self.position.pop(FOLDS, 0)
+        self.flushes = self.position.pop(FLUSHES, 0)
 
     @property
     def filter(self) -> Array:
@@ -122,33 +122,33 @@ class Disk:
     def fetch(self, keys: Array) -> Array:
         with naming_damage(self.path):
             values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
-        return decode_cells(keys, values)[0]  # type: ignore[arg-type]
+        return decode_entries(keys, values)[0]  # type: ignore[arg-type]
 
-    def write(self, cells: Array, position: dict[str, int], write: Write = write_here) -> None:
+    def write(self, entries: Array, position: dict[str, int], write: Write = write_here) -> None:
         """Replace these keys, which are nearly in order, and their log position in one step."""
-        keys, starts = np.empty(len(cells), np.uint64), np.empty(len(cells), np.uint32)
-        count = _list_keys(cells, keys, starts)
+        keys, starts = np.empty(len(entries), np.uint64), np.empty(len(entries), np.uint32)
+        count = _list_keys(entries, keys, starts)
         keys, starts = keys[:count], starts[:count]
         self._filter.add(keys, self._key_count())  # it may hold too much, never too little
-        text = msgspec.json.encode(position | {FOLDS: self.folds + 1})
+        text = msgspec.json.encode(position | {FLUSHES: self.flushes + 1})
         first = np.uint16(len(text)).tobytes(), POSITION_KEY + text
         with self._ingesting() as path:
-            write(path, chain([first], _chunks(cells, keys, starts)))
-        self.position, self.is_empty, self.folds = position, False, self.folds + 1
+            write(path, chain([first], _chunks(entries, keys, starts)))
+        self.position, self.is_empty, self.flushes = position, False, self.flushes + 1
 
     def scan(self, first: int, most: int) -> tuple[Array, Array]:
-        """The cells of up to `most` keys from `first` on, in order, and how many each has."""
+        """The entries of up to `most` keys from `first` on, in order, and how many each has."""
         last = first.to_bytes(8, "big")
         stored = islice(self._database.items(from_key=last), most)
-        parts = [decode_cells(np.zeros(0, np.uint64), [])]
+        parts = [decode_entries(np.zeros(0, np.uint64), [])]
         while pairs := dict(islice(stored, _KEYS_AT_ONCE)):
             joined = b"".join(pairs)  # type: ignore[arg-type]
-            parts.append(decode_cells(np.frombuffer(joined, ">u8"), list(pairs.values())))
+            parts.append(decode_entries(np.frombuffer(joined, ">u8"), list(pairs.values())))
             last = joined[-8:]
         with naming_damage(self.path):
             require_end(self._database, last)
-        cells, counts = zip(*parts, strict=True)
-        return np.concatenate(cells, dtype=CELL), np.concatenate(counts)
+        entries, counts = zip(*parts, strict=True)
+        return np.concatenate(entries, dtype=ENTRY), np.concatenate(counts)
 
     def delete(self, keys: Array) -> None:
         """The keys must rise. Their bytes stay in the files until a compaction."""
@@ -175,9 +175,9 @@ class Disk:
     @contextmanager
     def _ingesting(self) -> Iterator[Path]:
         """A path for a new file. Its name is new too, as a killed writer's child may live on."""
-        for abandoned in self._folder.glob("fold*.sst"):
+        for abandoned in self._folder.glob("*.sst"):
             abandoned.unlink()
-        yield (path := self._folder / f"fold-{secrets.token_hex(6)}.sst")
+        yield (path := self._folder / f"flush-{secrets.token_hex(6)}.sst")
         # RocksDB drops the file from the page cache, yet its keys are the likeliest to return.
         shutil.copyfile(path, os.devnull)
         options = IngestExternalFileOptions()

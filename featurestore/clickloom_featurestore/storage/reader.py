@@ -1,4 +1,4 @@
-"""Cells as another process sees them: the writer's table if there is one, then RocksDB."""
+"""Entries as another process sees them: the writer's table if there is one, then RocksDB."""
 
 import logging
 import os
@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from clickloom_featurestore.storage.hash_table import BUSY, CELL, Table, gather
+from clickloom_featurestore.storage.hash_table import BUSY, ENTRY, Table, gather
 from clickloom_featurestore.storage.huge_pages import map_to_read
 from clickloom_featurestore.storage.key_filter import read_filter
 from clickloom_featurestore.storage.locks import is_locked
@@ -44,7 +44,7 @@ class _Mapping(NamedTuple):
     stored: Array  # the filter of RocksDB's keys
 
 
-class CellReader:
+class EntryReader:
     """Safe across threads and forks, and across the writer stopping, dying and starting.
 
     `log_end` gives the position that the store has once it holds every commit.
@@ -62,22 +62,22 @@ class CellReader:
         self._check_at = 0.0
         self._map_signals()
 
-    def read(self, keys: Array, width: int, kind: np.dtype = CELL) -> tuple[Array, Array]:
-        """Key `i` has `counts[i]` cells, from `cells[i * width]`. Returns cells and counts."""
-        memory = np.empty(len(keys) * width * CELL.itemsize, np.uint8)
-        cells, counts = np.frombuffer(memory, CELL), np.empty(len(keys), np.int64)
+    def read(self, keys: Array, width: int, kind: np.dtype = ENTRY) -> tuple[Array, Array]:
+        """Key `i` has `counts[i]` entries, from `entries[i * width]`. Returns both arrays."""
+        memory = np.empty(len(keys) * width * ENTRY.itemsize, np.uint8)
+        entries, counts = np.frombuffer(memory, ENTRY), np.empty(len(keys), np.int64)
         if (now := time.monotonic()) >= self._check_at:
             self._check()
             self._check_at = now + _CHECK_EVERY_SECONDS
         while True:
             seen, signals, table, stored = self._current()
-            unsettled = gather(table.cells, table.versions, stored, keys, cells, counts)
+            unsettled = gather(table.entries, table.versions, stored, keys, entries, counts)
             if self._signalled() != seen:
                 continue  # the table may have been freed, or have lost keys that the filter lacks
             if not unsettled:
                 break
             if counts.min() != BUSY:
-                self._cache().settle(keys, cells, counts, signals)
+                self._cache().settle(keys, entries, counts, signals)
                 break
             self._wait_for_shard(now + _PATIENCE_SECONDS, seen)
         return np.frombuffer(memory, kind), counts  # much quicker than `view`
@@ -144,7 +144,7 @@ class CellReader:
         is_same = token and token == earlier.signals.token
         table = earlier.table if is_same else self._open_table(token)
         if table is not _NO_TABLE:
-            signals = Signals(token, changes, read_signals(self._folder / SIGNALS).folds)
+            signals = Signals(token, changes, read_signals(self._folder / SIGNALS).flushes)
             has_keys = True
         else:
             signals, has_keys = Signals(0, changes), self._require_every_commit()

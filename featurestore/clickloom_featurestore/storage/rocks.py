@@ -26,7 +26,7 @@ from clickloom_models.errors import ClickloomError
 
 DATABASE, TEXTS = "rocksdb", "texts"  # folders in a store's own
 POSITION_KEY = bytes(8)  # how far into the log the database is; no other key is 0
-FOLDS = "folds"  # in a position: how many files the writer has added
+FLUSHES = "flushes"  # in a position: how many files the writer has added
 _DAMAGE = re.compile("Corruption|No such file or directory|Try again|does not exist")
 _ATTEMPTS = 5
 
@@ -120,7 +120,7 @@ class _Following:
     database: Rdict | None = None
     change: object = None
     identity: tuple[int, int] | None = None
-    folds: int = 0
+    flushes: int = 0
 
 
 def _status(path: Path) -> os.stat_result | None:
@@ -135,27 +135,27 @@ class Secondary:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._signals = _status(path.with_name("signals"))  # a new shape gets a new file
+        self._signals = _status(path.with_name("signals"))  # a new fingerprint gets a new file
         # A parent's instance is neither used nor closed in a child, which lacks its threads.
         self._by_process: dict[int, _Following] = {}
 
-    def get(self, keys: list[bytes], change: object, folds: int = 0) -> list[bytes | None]:
+    def get(self, keys: list[bytes], change: object, flushes: int = 0) -> list[bytes | None]:
         """Values that are no older than the writer's latest change; `change` identifies that.
 
-        `folds` is how many the writer is known to have made. A secondary passes over a damaged
+        `flushes` is how many the writer is known to have made. A secondary passes over a damaged
         file in silence, and shows an earlier state with fewer.
         """
         own = self._by_process.setdefault(os.getpid(), _Following())
         with own.lock, naming_damage(self._path):
-            if own.database is None or change != own.change or own.folds < folds:
-                self._catch_up(own, folds)
+            if own.database is None or change != own.change or own.flushes < flushes:
+                self._catch_up(own, flushes)
             own.change = change
             return own.database.get(keys)  # type: ignore[union-attr, arg-type, return-value]
 
     def position(self, change: object) -> dict[str, int]:
         return msgspec.json.decode(self.get([POSITION_KEY], change)[0] or b"{}")
 
-    def _catch_up(self, own: _Following, folds: int) -> None:
+    def _catch_up(self, own: _Following, flushes: int) -> None:
         for attempt in range(_ATTEMPTS):
             time.sleep(0.01 * attempt)  # the writer may be replacing files
             identity, database, own.database = self._identity(), own.database, None
@@ -164,13 +164,13 @@ class Secondary:
                     database = self._open()
                 else:
                     database.try_catch_up_with_primary()
-                if (found := position_of(database).get(FOLDS, 0)) >= folds:
-                    own.database, own.identity, own.folds = database, identity, found
+                if (found := position_of(database).get(FLUSHES, 0)) >= flushes:
+                    own.database, own.identity, own.flushes = database, identity, found
                     return
-        found = position_of(open_read_only(self._path)).get(FOLDS, 0)  # this names the file
-        if found < folds:
-            raise DamageError(self._path, f"it has {found} of {folds} writes", REBUILD)
-        own.database, own.identity, own.folds = self._open(), identity, found
+        found = position_of(open_read_only(self._path)).get(FLUSHES, 0)  # this names the file
+        if found < flushes:
+            raise DamageError(self._path, f"it has {found} of {flushes} writes", REBUILD)
+        own.database, own.identity, own.flushes = self._open(), identity, found
 
     def _identity(self) -> tuple[int, int] | None:
         signals = _status(self._path.with_name("signals"))

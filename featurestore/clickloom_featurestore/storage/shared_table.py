@@ -19,7 +19,7 @@ from clickloom_featurestore.storage.huge_pages import map_new
 from clickloom_featurestore.storage.locks import is_locked
 from clickloom_featurestore.storage.signals import (
     CHANGES,
-    FOLDS_MADE,
+    FLUSHES_MADE,
     SIGNALS,
     SIGNALS_BYTES,
     TOKEN,
@@ -63,7 +63,7 @@ class SharedMemory:
         self._signals = np.memmap(self._signals_path, np.int64, "r+")
         self._table: tuple[Path, int] | None = None  # and its locked descriptor
 
-    def publish(self, size: int, folds: int) -> Array:
+    def publish(self, size: int, flushes: int) -> Array:
         """A new table, with all its space reserved. RocksDB must hold every commit."""
         self.withdraw()
         _free_abandoned_tables(self._shared)
@@ -78,12 +78,12 @@ class SharedMemory:
                 "clickloom-*.table files there until its next writer starts."
             ) from error
         fcntl.flock(self._signals_file, fcntl.LOCK_EX)
-        self._signals[FOLDS_MADE], self._signals[TOKEN] = folds, token
-        self.announce(folds)
+        self._signals[FLUSHES_MADE], self._signals[TOKEN] = flushes, token
+        self.announce(flushes)
         return memory
 
-    def announce(self, folds: int) -> None:
-        self._signals[FOLDS_MADE] = folds
+    def announce(self, flushes: int) -> None:
+        self._signals[FLUSHES_MADE] = flushes
         self._signals[CHANGES] += 1
 
     def close(self, *, keep_table: bool) -> None:

@@ -14,14 +14,14 @@ from typing import NamedTuple
 from clickloom_models.errors import ClickloomError
 
 SIGNALS, FILTER = "signals", "key-filter"  # files in a store's folder
-TOKEN, CHANGES, FOLDS_MADE = 0, 1, 2  # the places of its 64-bit words
+TOKEN, CHANGES, FLUSHES_MADE = 0, 1, 2  # the places of its 64-bit words
 SIGNALS_BYTES = 24
 
 
 class Signals(NamedTuple):
     token: int = 0  # names the table; 0 while none is published
     changes: int = 0
-    folds: int = 0
+    flushes: int = 0
 
 
 class UnrecoveredError(ClickloomError):

@@ -1,7 +1,7 @@
 """Writing keys in rising order as a file that RocksDB can ingest.
 
 rocksdict holds the interpreter's lock while it writes, which would slow every other thread. So a
-large fold beside them is left to a child process, which runs this module. Keep its imports light.
+large flush beside them is left to a child process, which runs this module. Keep its imports light.
 """
 
 import io

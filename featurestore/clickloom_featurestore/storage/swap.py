@@ -19,17 +19,17 @@ _LOCKS = (_READERS, "training/lock", "models/lock")
 _SIGNALS = ("counters/signals", "catalogue/signals")
 
 
-def swap_in(state: Path, parts: Path, *, reshaped: bool = False) -> None:
+def swap_in(state: Path, parts: Path, *, settings_changed: bool = False) -> None:
     """Each entry of `parts` takes the place of its namesake. The caller holds the writer lock.
 
     It waits for those who are reading the log. Online readers carry on with the new parts, unless
-    those are `reshaped`: then they fail, since their settings would give wrong values.
+    those are `settings_changed`: then they fail, since their settings would give wrong values.
     """
     for path in (*parts.rglob("*"), parts):
         sync(path)
     (state / _READERS).parent.mkdir(exist_ok=True)
     with exclusive(state / _READERS):
-        for name in _LOCKS if reshaped else (*_LOCKS, *_SIGNALS):  # others hold these open
+        for name in _LOCKS if settings_changed else (*_LOCKS, *_SIGNALS):  # others hold these open
             if (state / name).exists() and (parts / name).parent.exists():
                 (parts / name).unlink(missing_ok=True)
                 os.link(state / name, parts / name)

@@ -7,7 +7,7 @@ after each small batch of rows, so that a row costs only additions.
 import numpy as np
 
 from clickloom_models.click.bins import CODES
-from clickloom_models.jit import Array, kernel, prefetch, step
+from clickloom_models.jit import Array, inline_kernel, kernel, prefetch
 
 _BETA = np.float32(1)
 _STRETCHES = 32  # The weights are averaged over the ends of the later half of these.
@@ -24,7 +24,7 @@ def _highest_codes(design: Array) -> Array:
     return most
 
 
-@step
+@inline_kernel
 def _add_run(
     rows: tuple[Array, ...], first: int, ahead: int, starts: Array, w: Array, sums: Array
 ) -> None:
@@ -50,7 +50,7 @@ def _add_run(
             sums[starts[term] + codes[term]] += both
 
 
-@step
+@inline_kernel
 def _move(state: Array, sums: Array, rate: np.float32, l1: np.float32) -> None:
     """Take a batch's sums, float32 [weight * (gradients, squares)], and clear them."""
     z, root, w = state[0], state[1], state[2]

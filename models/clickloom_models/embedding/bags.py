@@ -7,7 +7,7 @@ import numpy as np
 from clickloom_models.embedding.lanes import LANES, equal_lanes, prefetch_row
 from clickloom_models.embedding.state import USED
 from clickloom_models.embedding.vocabulary import find_row, prefetch_ahead
-from clickloom_models.jit import Array, kernel, prefetch, step
+from clickloom_models.jit import Array, inline_kernel, kernel, prefetch
 from clickloom_models.text.tokens import FIRST_TOKEN, HASH, Words
 
 QUERY, TITLE, DESCRIPTION = range(3)
@@ -50,17 +50,17 @@ def find_bags(
     return spans, rows, words[:count]
 
 
-@step
+@inline_kernel
 def span(bags: Bags, impression: int, part: int) -> slice:
     return slice(bags.spans[impression, part, 0], bags.spans[impression, part, 1])
 
 
-@step
+@inline_kernel
 def size_of(bags: Bags, impression: int, part: int) -> int:
     return int(bags.spans[impression, part, 1] - bags.spans[impression, part, 0])
 
 
-@step
+@inline_kernel
 def still_owned(bags: Bags, owners: Array, impression: int) -> bool:
     """False if one of the impression's rows has changed hands since it was looked up."""
     for part in range(3):
@@ -70,13 +70,13 @@ def still_owned(bags: Bags, owners: Array, impression: int) -> bool:
     return True
 
 
-@step
+@inline_kernel
 def may_train(bags: Bags, header: Array, owners: Array, impression: int) -> bool:
     """While anything trains, rows change hands only when all are in use."""
     return header[USED] < len(owners) or still_owned(bags, owners, impression)
 
 
-@step
+@inline_kernel
 def prefetch_lists(bags: Bags, impression: int) -> None:
     """Start loading the lists of rows, so that prefetching the rows does not wait for them."""
     for part in range(3):
@@ -84,13 +84,13 @@ def prefetch_lists(bags: Bags, impression: int) -> None:
         prefetch(bags.rows, bags.spans[impression, part, 1])
 
 
-@step
+@inline_kernel
 def prefetch_rows(vectors: Array, rows: Array) -> None:
     for row in rows:
         prefetch_row(vectors, row)
 
 
-@step
+@inline_kernel
 def gather_rows(bags: Bags, impression: int, out: Array) -> int:
     """List the rows of the query's words, then the ad's. Returns how many."""
     count = 0
@@ -101,7 +101,7 @@ def gather_rows(bags: Bags, impression: int, out: Array) -> int:
     return count
 
 
-@step
+@inline_kernel
 def holds(bags: Bags, impression: int, part: int, row: int) -> bool:
     at, stop, found = bags.spans[impression, part, 0], bags.spans[impression, part, 1], 0
     while at + LANES < stop:

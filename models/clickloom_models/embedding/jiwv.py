@@ -8,11 +8,11 @@ from clickloom_models.embedding.lanes import add_scaled, clear, dot, single
 from clickloom_models.embedding.logits import sigmoid
 from clickloom_models.embedding.optimizer import Rule, move_vector
 from clickloom_models.embedding.state import State
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 from clickloom_models.text.tokens import MAX_WORDS
 
 
-@step
+@inline_kernel
 def _find_gradients(
     vectors: Array, words: Array, asked: int, offset: float, clicked: bool, gradients: Array
 ) -> float:

@@ -23,14 +23,14 @@ from clickloom_models.embedding.lanes import add_scaled, clear, dot, pool, prefe
 from clickloom_models.embedding.logits import share_of, sigmoid, words_worth
 from clickloom_models.embedding.optimizer import Rule, move_scalar, move_vector
 from clickloom_models.embedding.state import AD_BIAS, ANY_MATCH, MATCH, QUERY_BIAS, State
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 
 SCALAR_RATE = 0.07
 _LISTS_AHEAD = 4  # impressions
 _QUERY_GRADIENT = 3  # the row of `pooled` after the three parts
 
 
-@step
+@inline_kernel
 def _find_errors(logits: Array, calibrated: bool, label: float, weight: float) -> None:
     """Replace each part's logit with the loss's derivative by it."""
     if calibrated:
@@ -41,7 +41,7 @@ def _find_errors(logits: Array, calibrated: bool, label: float, weight: float) -
             logits[part] = weight * (sigmoid(logits[part]) - label)
 
 
-@step
+@inline_kernel
 def _move_matches(vectors: Array, shared: Array, bags: Bags, row: int, error: float) -> None:
     for part in range(TITLE, DESCRIPTION + 1):
         pair, matches = 2 * (part - TITLE), 0
@@ -52,7 +52,7 @@ def _move_matches(vectors: Array, shared: Array, bags: Bags, row: int, error: fl
         move_scalar(shared, ANY_MATCH + pair, error * single(matches), SCALAR_RATE)
 
 
-@step
+@inline_kernel
 def _train(
     state: State,
     rule: Rule,

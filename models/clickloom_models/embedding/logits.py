@@ -10,24 +10,24 @@ import numpy as np
 from clickloom_models.embedding.bags import QUERY, TITLE, Bags, holds, span
 from clickloom_models.embedding.lanes import single
 from clickloom_models.embedding.state import AD_BIAS, ANY_MATCH, MATCH
-from clickloom_models.jit import Array, step
+from clickloom_models.jit import Array, inline_kernel
 
 _ONE, _MOST_LOGIT = single(1), single(30)
 
 
-@step
+@inline_kernel
 def sigmoid(logit: float) -> float:
     return _ONE / (_ONE + np.exp(-min(max(single(logit), -_MOST_LOGIT), _MOST_LOGIT)))
 
 
-@step
+@inline_kernel
 def share_of(rows: Array, calibrated: bool) -> float:
     """Each word's weight in its text's vector."""
     count = single(max(len(rows), 1))
     return _ONE / (np.sqrt(count) if calibrated else count)
 
 
-@step
+@inline_kernel
 def words_worth(
     vectors: Array, shared: Array, pooled: Array, bags: Bags, impression: int, part: int
 ) -> float:

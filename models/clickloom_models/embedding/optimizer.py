@@ -10,7 +10,7 @@ import numpy as np
 
 from clickloom_models.embedding.lanes import add_scaled, single
 from clickloom_models.embedding.state import SQUARES, UPDATES, VECTOR
-from clickloom_models.jit import Array, step
+from clickloom_models.jit import Array, inline_kernel
 
 MAX_VALUE = single(16)
 MAX_SQUARES = single(1e4)
@@ -29,7 +29,7 @@ class Rule(NamedTuple):
     negatives: int
 
 
-@step
+@inline_kernel
 def move_scalar(values: Array, at: int, gradient: float, rate: float) -> None:
     own = single(gradient)
     squares = min(values[at + 1] + own * own, MAX_SQUARES)
@@ -37,7 +37,7 @@ def move_scalar(values: Array, at: int, gradient: float, rate: float) -> None:
     values[at], values[at + 1] = min(max(moved, -MAX_VALUE), MAX_VALUE), squares
 
 
-@step
+@inline_kernel
 def _move_dual(vector: Array, duals: Array, rule: Rule, scale: float, gradients: Array) -> None:
     """RDA: the vector is a function of its sums, centred on its start, since zero never moves."""
     vector[UPDATES] += single(1)  # stops at 2^24
@@ -56,7 +56,7 @@ def _move_dual(vector: Array, duals: Array, rule: Rule, scale: float, gradients:
         vector[VECTOR + number] = min(max(moved, -MAX_VALUE), MAX_VALUE)
 
 
-@step
+@inline_kernel
 def move_vector(
     vectors: Array,
     duals: Array,

@@ -51,7 +51,7 @@ class EmbeddingOptions(Struct, frozen=True, kw_only=True, forbid_unknown_fields=
         if self.l1 and self.optimizer != "rda":
             raise ValueError('l1 needs optimizer = "rda"')
 
-    def shape(self) -> dict[str, Any]:
+    def fingerprint(self) -> dict[str, Any]:
         """The settings that stored vectors depend on."""
         return {
             "tokenizer": TOKENIZER_VERSION,

@@ -20,7 +20,7 @@ from clickloom_models.embedding.labels import offset_at
 from clickloom_models.embedding.lanes import dot, pool, single
 from clickloom_models.embedding.logits import share_of, sigmoid, words_worth
 from clickloom_models.embedding.state import CALIBRATED, QUERY_BIAS, READY, SQUARES, State
-from clickloom_models.jit import Array, kernel, load_ordered, prefetch, step
+from clickloom_models.jit import Array, inline_kernel, kernel, load_ordered, prefetch
 from clickloom_models.text.tokens import Words
 
 SIMILARITY_FEATURES = (
@@ -55,7 +55,7 @@ class Matrix(NamedTuple):
         return cls(*views)
 
 
-@step
+@inline_kernel
 def _order_by_title(spans: Array, places: Array, order: Array) -> None:
     """A counting sort, after which the rows of one ad follow each other."""
     for start in range(len(places)):
@@ -69,7 +69,7 @@ def _order_by_title(spans: Array, places: Array, order: Array) -> None:
         places[spans[row, TITLE, 0]] += 1
 
 
-@step
+@inline_kernel
 def _score(matrix: Matrix, bags: Bags, row: int, pooled: Array, out: Array) -> None:
     vectors, shared = matrix.vectors, matrix.shared
     base = offset_at(shared, 1) + pooled[QUERY, QUERY_BIAS]
@@ -90,19 +90,19 @@ def _score(matrix: Matrix, bags: Bags, row: int, pooled: Array, out: Array) -> N
         out[_SIGMOID + part - TITLE, row], out[_SIGMOID + _SUM, row] = chance, sigmoids
 
 
-@step
+@inline_kernel
 def _same_text(spans: Array, row: int, other: int, part: int) -> bool:
     same_start = spans[row, part, 0] == spans[other, part, 0]
     return bool(same_start & (spans[row, part, 1] == spans[other, part, 1]))
 
 
-@step
+@inline_kernel
 def _set_missing(values: Array, row: int) -> None:
     for feature in range(_FEATURES):
         values[feature, row] = np.nan
 
 
-@step
+@inline_kernel
 def _score_all(matrix: Matrix, bags: Bags, order: Array, pooled: Array, out: Array) -> None:
     """A text that the row before had too is not summed again."""
     vectors, spans, calibrated = matrix.vectors, bags.spans, matrix.header[CALIBRATED] != 0
@@ -125,7 +125,7 @@ def _score_all(matrix: Matrix, bags: Bags, order: Array, pooled: Array, out: Arr
         before = row
 
 
-@step
+@inline_kernel
 def _drop_unsound(matrix: Matrix, bags: Bags, out: Array) -> None:
     """Null the rows that were scored by an untrained matrix, or by another word's vector."""
     # The ordered read keeps the check of owners after the reads of their vectors.

@@ -8,7 +8,7 @@ import numpy as np
 
 from clickloom_models.embedding.state import BATCHES, USED, VECTOR, State
 from clickloom_models.hashing import combine_each, mix
-from clickloom_models.jit import Array, kernel, prefetch, step, store_ordered
+from clickloom_models.jit import Array, inline_kernel, kernel, prefetch, store_ordered
 from clickloom_models.text.tokens import FIRST_TOKEN, HASH, MAX_WORD_BYTES, PLACE, Words
 
 CANDIDATES_PER_ROW = 4
@@ -19,7 +19,7 @@ _AHEAD = 8  # tokens, whose lookups take about as long as a read from memory
 _MAX_CHAIN = 64  # a reader that races with the writer gives up here
 
 
-@step
+@inline_kernel
 def find_row(buckets: Array, links: Array, words: Array, word: int) -> int:
     """The word's row, or -1."""
     row = buckets[word & (len(buckets) - 1)] - 1
@@ -30,7 +30,7 @@ def find_row(buckets: Array, links: Array, words: Array, word: int) -> int:
     return -1
 
 
-@step
+@inline_kernel
 def prefetch_ahead(buckets: Array, links: Array, words: Array, tokens: Array, token: int) -> None:
     """Start loading what `find_row` will read for the tokens to come."""
     if token + 2 * _AHEAD < len(tokens):
@@ -40,12 +40,12 @@ def prefetch_ahead(buckets: Array, links: Array, words: Array, tokens: Array, to
         prefetch(links, row)
 
 
-@step
+@inline_kernel
 def _random(first: int, second: int) -> int:
     return int(np.int64(mix(np.uint64(first) + mix(np.uint64(second))) >> np.uint64(1)))
 
 
-@step
+@inline_kernel
 def _count_candidate(candidates: Array, word: int, uses: int, least: int, batch: int) -> bool:
     """Add to a word's count. True when that takes it to `least`; it then leaves the table."""
     first, mark = word & (len(candidates) - _WAYS), word & ~_COUNT_MASK
@@ -90,19 +90,19 @@ def count_words(state: State, candidates: Array, column: Words, min_count: int) 
     return earned[:count]
 
 
-@step
+@inline_kernel
 def _link(buckets: Array, links: Array, word: int, row: int) -> None:
     bucket = word & (len(buckets) - 1)
     links[row], buckets[bucket] = buckets[bucket], row + 1
 
 
-@step
+@inline_kernel
 def _occupy(state: State, row: int, word: int) -> None:
     store_ordered(state.words, row, word)
     _link(state.buckets, state.links, word, row)
 
 
-@step
+@inline_kernel
 def _vacate(state: State, row: int) -> None:
     chain, at = state.buckets, state.words[row] & (len(state.buckets) - 1)
     while chain[at] != 0 and chain[at] != row + 1:
@@ -132,7 +132,7 @@ def occupy_rows(state: State, rows: Array, words: Array) -> None:
         _occupy(state, rows[at], words[at])
 
 
-@step
+@inline_kernel
 def _free_stale_row(state: State, word: int) -> int:
     """Take a row from a word that this batch has not used; -1 if none turns up."""
     row, oldest = -1, state.header[BATCHES]

@@ -14,7 +14,7 @@ from clickloom_models.embedding.logits import share_of, sigmoid
 from clickloom_models.embedding.optimizer import Rule, move_vector
 from clickloom_models.embedding.state import State
 from clickloom_models.hashing import mix
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 from clickloom_models.text.tokens import MAX_WORDS
 
 _NOISE_SIZE = 1 << 18  # at most; the table is drawn afresh for each batch
@@ -36,14 +36,14 @@ def noise_rows(counts: Array, seed: int) -> Array:
     return np.searchsorted(weights[:-1], points, side="right").astype(np.int32)
 
 
-@step
+@inline_kernel
 def draw(seed: int, number: int, below: int) -> int:
     """The stream's `number`th whole number under `below`."""
     bits = mix(np.uint64(seed) + np.uint64(number) * np.uint64(0x9E3779B97F4A7C15))
     return int(np.int64((bits >> np.uint64(32)) * np.uint64(below) >> np.uint64(32)))
 
 
-@step
+@inline_kernel
 def _learn_word(
     vectors: Array,
     duals: Array,
@@ -77,7 +77,7 @@ def _learn_word(
         move_vector(vectors, duals, rule, row, share, scratch, _GRADIENT, norm)
 
 
-@step
+@inline_kernel
 def _draw_for(sentence: Array, sampling: Sampling, window: int, drawn: int, draws: Array) -> int:
     """Shuffle, then give each word a row of `draws`: its reach, and its negatives."""
     noise, seed = sampling.noise, sampling.seed
@@ -92,7 +92,7 @@ def _draw_for(sentence: Array, sampling: Sampling, window: int, drawn: int, draw
     return drawn
 
 
-@step
+@inline_kernel
 def _learn_sentence(
     state: State,
     rule: Rule,

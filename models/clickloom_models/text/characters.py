@@ -5,7 +5,7 @@ The ranges are spelled out, not taken from `unicodedata`, so that every Python g
 
 import numpy as np
 
-from clickloom_models.jit import Array, step
+from clickloom_models.jit import Array, inline_kernel
 
 # From HAN on are the scripts written without spaces.
 BREAK, LETTER, DIGIT, JOINER, COMMA, SIGN, SYMBOL, MARK, HAN, HIRAGANA, KATAKANA, THAI = range(12)
@@ -40,7 +40,7 @@ def _kinds() -> Array:
 KINDS = _kinds()
 
 
-@step
+@inline_kernel
 def read_character(kinds: Array, text: Array, at: int, stop: int) -> tuple[int, int]:
     """The kind of the UTF-8 character at `at`, and where the next begins. The end is a break."""
     if at >= stop:

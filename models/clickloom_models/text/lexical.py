@@ -7,7 +7,7 @@ together, so there a word counts wherever its letters appear.
 
 import numpy as np
 
-from clickloom_models.jit import Array, kernel, load_word, step
+from clickloom_models.jit import Array, inline_kernel, kernel, load_word
 from clickloom_models.text.tokens import (
     FIRST_BYTE,
     FIRST_TOKEN,
@@ -33,12 +33,12 @@ _SLOT_BITS = 11
 _SLOTS = 1 << _SLOT_BITS
 
 
-@step
+@inline_kernel
 def _trigram(letters: Array, at: int) -> int:
     return int(np.int64(load_word(letters, at)) & 0xFFFFFF) + 1
 
 
-@step
+@inline_kernel
 def _slot(trigrams: Array, trigram: int) -> int:
     slot = (trigram * 0x9E3779B1 >> (32 - _SLOT_BITS)) & (_SLOTS - 1)
     while trigrams[slot] != 0 and trigrams[slot] != trigram:
@@ -46,7 +46,7 @@ def _slot(trigrams: Array, trigram: int) -> int:
     return slot
 
 
-@step
+@inline_kernel
 def _index_query(query: Words, text: int, trigrams: Array, filled: Array, count: int) -> int:
     """Replace the `count` trigrams in the table with those inside this query's words."""
     for at in range(count):
@@ -63,7 +63,7 @@ def _index_query(query: Words, text: int, trigrams: Array, filled: Array, count:
     return count
 
 
-@step
+@inline_kernel
 def _shared_trigrams(part: Words, text: int, trigrams: Array, marks: Array, mark: int) -> int:
     shared = 0
     for at in range(part.bounds[text, FIRST_BYTE], part.bounds[text + 1, FIRST_BYTE] - 2):
@@ -74,7 +74,7 @@ def _shared_trigrams(part: Words, text: int, trigrams: Array, marks: Array, mark
     return shared
 
 
-@step
+@inline_kernel
 def has_word(part: Words, text: int, word: int) -> bool:
     found = False
     for token in range(part.bounds[text, FIRST_TOKEN], part.bounds[text + 1, FIRST_TOKEN]):
@@ -82,7 +82,7 @@ def has_word(part: Words, text: int, word: int) -> bool:
     return found
 
 
-@step
+@inline_kernel
 def _has_letters(part: Words, text: int, letters: Array, place: int) -> bool:
     start, size = place >> 8, place & 255
     for at in range(part.bounds[text, FIRST_BYTE], part.bounds[text + 1, FIRST_BYTE] - size + 1):
@@ -94,7 +94,7 @@ def _has_letters(part: Words, text: int, letters: Array, place: int) -> bool:
     return False
 
 
-@step
+@inline_kernel
 def _measure_query(query: Words, text: int) -> tuple[int, int]:
     """Words between spaces, stop words included, and characters."""
     words, characters = 1, 0
@@ -104,7 +104,7 @@ def _measure_query(query: Words, text: int) -> tuple[int, int]:
     return words, characters
 
 
-@step
+@inline_kernel
 def _fill(query: Words, parts: tuple[Words, ...], scratch: Array, values: Array) -> None:
     trigrams, marks, filled = scratch[0], scratch[1], scratch[2]
     for slot in range(_SLOTS):

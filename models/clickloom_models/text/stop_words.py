@@ -5,7 +5,7 @@
 
 import numpy as np
 
-from clickloom_models.jit import Array, load_word, step
+from clickloom_models.jit import Array, inline_kernel, load_word
 
 STOP_WORDS = (
     "a an and are as at be been but by for from had has have he her his i if in into is it its "
@@ -33,7 +33,7 @@ def _table() -> tuple[Array, np.uint64]:
 _TABLE, _FACTOR = _table()
 
 
-@step
+@inline_kernel
 def is_stop_word(text: Array, start: int, stop: int) -> bool:
     """`text` must have eight bytes to read from `start`, and the word none that is zero."""
     spare = np.uint64(64 - 8 * min(stop - start, 8))

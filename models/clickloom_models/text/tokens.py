@@ -12,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from clickloom_models.hashing import hash_strings, mix
-from clickloom_models.jit import Array, kernel, load_word, step
+from clickloom_models.jit import Array, inline_kernel, kernel, load_word
 from clickloom_models.strings import Strings
 from clickloom_models.text import characters as c
 from clickloom_models.text.byte_lanes import BYTES, between, copy_lowered, trailing_ones
@@ -38,7 +38,7 @@ class Words(NamedTuple):
     letters: Array  # uint8: the normalized texts
 
 
-@step
+@inline_kernel
 def _emit(letters: Array, start: int, stop: int, tokens: Array, count: int) -> int:
     size = stop - start
     if size > MAX_WORD_BYTES:
@@ -58,13 +58,13 @@ def _emit(letters: Array, start: int, stop: int, tokens: Array, count: int) -> i
     return count + is_kept
 
 
-@step
+@inline_kernel
 def _end_of_letters(letters: Array, at: int, stop: int) -> int:
     """Skip a run of a to z, or the first `BYTES` of a longer one."""
     return min(at + int(trailing_ones(between(letters, at, 97, 122))), stop)
 
 
-@step
+@inline_kernel
 def _end_of_word(kinds: Array, letters: Array, at: int, stop: int, last: int) -> int:
     """Where a word ends, given that a character of kind `last` ends at `at`."""
     while True:
@@ -84,7 +84,7 @@ def _end_of_word(kinds: Array, letters: Array, at: int, stop: int, last: int) ->
         at, last = after, kind
 
 
-@step
+@inline_kernel
 def _split(kinds: Array, letters: Array, at: int, stop: int, tokens: Array, count: int) -> int:
     """Append one text's words to the `count` that `tokens` holds."""
     limit = count + MAX_WORDS
@@ -117,7 +117,7 @@ def _split(kinds: Array, letters: Array, at: int, stop: int, tokens: Array, coun
     return count
 
 
-@step
+@inline_kernel
 def _copy_plain(data: Array, start: int, stop: int, letters: Array, size: int) -> bool:
     """Copy a text in lower case. False unless it is printable ASCII with single inner spaces."""
     if stop == start or stop + BYTES >= len(data):
@@ -130,7 +130,7 @@ def _copy_plain(data: Array, start: int, stop: int, letters: Array, size: int) -
     return not odd
 
 
-@step
+@inline_kernel
 def _copy_normal(data: Array, start: int, stop: int, letters: Array, size: int) -> tuple[int, int]:
     """`normalize` for ASCII; other bytes pass through. Returns the new size, and all bits seen."""
     first, bits, after_space = size, 0, True

@@ -14,7 +14,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from clickloom_featurestore.features.online import OnlineReader
-from clickloom_featurestore.storage import reader as cell_reader
+from clickloom_featurestore.storage import reader as entry_reader
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.pipeline.pipeline import open_pipeline
@@ -249,7 +249,7 @@ def test_a_child_forked_while_a_thread_loads_the_model_still_gets_one(trained):
 
 
 def test_a_reader_of_state_that_was_replaced_by_hand_refuses_to_go_on(store_of, monkeypatch):
-    monkeypatch.setattr(cell_reader, "_CHECK_EVERY_SECONDS", 0)
+    monkeypatch.setattr(entry_reader, "_CHECK_EVERY_SECONDS", 0)
     project, store = store_of([impression(1, ad_id="a")])
     request = COUNT, [{"ad_id": "a"}]
     assert store.get_online_features(*request).to_dict()["ad_impressions"] == [1]

@@ -1,7 +1,7 @@
 import polars as pl
 import pytest
 
-from clickloom_featurestore.log.manifest import MANIFEST, Tallies, read_manifest
+from clickloom_featurestore.log.manifest import MANIFEST, EventCounts, read_manifest
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import CLICK_SCHEMA, CLICKS
 from clickloom_featurestore.log.writer import LogWriter
@@ -11,7 +11,7 @@ from clickloom_models.errors import ClickloomError
 def append(writer, numbers):
     for number in numbers:
         rows = pl.DataFrame([[number]] * 3, CLICK_SCHEMA, orient="col")
-        writer.commit({CLICKS: rows}, Tallies(clicks=1), number, {"last": number})
+        writer.commit({CLICKS: rows}, EventCounts(clicks=1), number, {"last": number})
 
 
 def test_small_files_are_merged_and_rows_keep_their_order(tmp_path):
@@ -20,7 +20,7 @@ def test_small_files_are_merged_and_rows_keep_their_order(tmp_path):
     with open_log(tmp_path) as log:
         assert log.scan(CLICKS).collect()["id"].to_list() == list(range(100))
         assert log.between(CLICKS, 15, 18).collect()["seq"].to_list() == [15, 16, 17]
-        assert (log.manifest.tallies.clicks, log.manifest.sources) == (100, {"last": 99})
+        assert (log.manifest.event_counts.clicks, log.manifest.sources) == (100, {"last": 99})
     assert len(list(tmp_path.glob("*.parquet"))) < 50
 
 

@@ -8,10 +8,10 @@ import pytest
 
 from clickloom_featurestore.storage.hash_table import SHARD_BITS, toggle_lock
 from clickloom_featurestore.storage.key_filter import read_filter
-from clickloom_featurestore.storage.reader import CellReader
+from clickloom_featurestore.storage.reader import EntryReader
 from clickloom_featurestore.storage.rocks import open_writer
 from clickloom_featurestore.storage.signals import FILTER
-from clickloom_featurestore.storage.store import MIN_TABLE_BYTES, CellStore
+from clickloom_featurestore.storage.store import MIN_TABLE_BYTES, EntryStore
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import kernel
 
@@ -19,35 +19,35 @@ KEYS = np.random.default_rng(0).integers(1, 2**64, 20_000, dtype=np.uint64)
 
 
 @kernel
-def add_to_both(cells, versions, rows):
+def add_to_both(entries, versions, rows):
     for at in rows:
         toggle_lock(versions, at)
-        cells[at].first += 1
-        cells[at].second += 1
+        entries[at].first += 1
+        entries[at].second += 1
         toggle_lock(versions, at)
 
 
 def add(store, keys, slots=None):
     rows = store.reserve(keys, np.zeros(len(keys), np.uint8) if slots is None else slots)
-    add_to_both(store.table.cells, store.table.versions, rows)
+    add_to_both(store.table.entries, store.table.versions, rows)
 
 
 def counts(reader, keys):
-    cells, sizes = reader.read(keys, 4)
-    found = cells.reshape(-1, 4)[np.arange(4) < sizes[:, None]]
+    entries, sizes = reader.read(keys, 4)
+    found = entries.reshape(-1, 4)[np.arange(4) < sizes[:, None]]
     assert (found["first"] == found["second"]).all()
     return {(int(c["key"]), int(c["slot"])): int(c["first"]) for c in found if c["first"]}
 
 
 def open_store(folder):
-    store = CellStore(folder / "cells", MIN_TABLE_BYTES, shared=folder)
+    store = EntryStore(folder / "store", MIN_TABLE_BYTES, shared=folder)
     store.publish()
     return store
 
 
 def test_counts_survive_eviction_and_restarts_for_a_reader_that_stays_open(tmp_path):
     reader, random, expected = (
-        CellReader(tmp_path / "cells", tmp_path),
+        EntryReader(tmp_path / "store", tmp_path),
         np.random.default_rng(1),
         Counter(),
     )
@@ -63,7 +63,7 @@ def test_counts_survive_eviction_and_restarts_for_a_reader_that_stays_open(tmp_p
             assert counts(reader, KEYS) == expected
         assert counts(reader, KEYS) == expected
         if run == 1:
-            (tmp_path / "cells" / FILTER).unlink()  # the next writer builds it again
+            (tmp_path / "store" / FILTER).unlink()  # the next writer builds it again
     assert not list(tmp_path.glob("*.table"))
 
 
@@ -71,7 +71,7 @@ def test_keys_that_keep_changing_outlast_a_flood_of_new_ones(tmp_path):
     with open_store(tmp_path) as store:
         for _ in range(6):
             add(store, KEYS[:300])
-            store.fold()
+            store.flush()
         for start in range(300, len(KEYS), 500):
             add(store, KEYS[start : start + 500])
         assert store.evictions > 2
@@ -82,38 +82,38 @@ def test_keys_that_keep_changing_outlast_a_flood_of_new_ones(tmp_path):
         assert store.cold_reads == cold_reads + 300
 
 
-def test_eviction_during_a_fold_keeps_the_keys_that_it_has_not_written(tmp_path):
+def test_eviction_during_a_flush_keeps_the_keys_that_it_has_not_written(tmp_path):
     with open_store(tmp_path) as store:
         add(store, KEYS[:2000])
-        store.fold()
+        store.flush()
         held = threading.Event()
-        store._folder_thread.submit(held.wait, 60)
+        store._flush_thread.submit(held.wait, 60)
         add(store, KEYS[2000:4500])
-        add(store, KEYS[4500:6400])  # starts a fold, and overflows the table
-        found = counts(CellReader(tmp_path / "cells", tmp_path), KEYS[:6400])
+        add(store, KEYS[4500:6400])  # starts a flush, and overflows the table
+        found = counts(EntryReader(tmp_path / "store", tmp_path), KEYS[:6400])
         held.set()
         assert store.evictions and found == {(int(key), 0): 1 for key in KEYS[:6400]}
 
 
 def test_large_table_evicts_a_few_shards_at_a_time_and_loses_no_count(tmp_path):
     keys = np.random.default_rng(2).integers(1, 2**64, 1_500_000, dtype=np.uint64)
-    with CellStore(tmp_path / "cells", 48 << 20, shared=tmp_path) as store:
+    with EntryStore(tmp_path / "store", 48 << 20, shared=tmp_path) as store:
         store.publish()
         shrunk = []
         for part in (*np.split(keys, 500), keys[:3000]):
             before = store.table.used.copy()
             add(store, part)
             shrunk.append(np.mean(store.table.used < before))
-            if store._fold:  # of more than 2**18 keys, so a child process writes it
-                store._fold.result()
+            if store._flush:  # of more than 2**18 keys, so a child process writes it
+                store._flush.result()
         assert store.evictions and 0 < max(shrunk) < 0.2
-        found = counts(CellReader(tmp_path / "cells", tmp_path), keys[::100])
+        found = counts(EntryReader(tmp_path / "store", tmp_path), keys[::100])
     assert found == {(int(key), 0): 1 + (at < 30) for at, key in enumerate(keys[::100])}
 
 
 def test_filter_grows_to_half_the_table_and_is_kept_across_a_restart(tmp_path):
     keys = np.random.default_rng(3).integers(1, 2**64, 80_000, dtype=np.uint64)
-    reader, path, sizes = CellReader(tmp_path / "cells", tmp_path), tmp_path / "cells" / FILTER, []
+    reader, path, sizes = EntryReader(tmp_path / "store", tmp_path), tmp_path / "store" / FILTER, []
     with open_store(tmp_path) as store:
         for stop in range(1000, len(keys) + 1, 1000):
             add(store, keys[stop - 1000 : stop])
@@ -147,7 +147,7 @@ def test_reader_sees_whole_rising_counts_while_another_process_writes(tmp_path):
     writer.start()
     try:
         assert started.wait(120)
-        reader, changes = CellReader(tmp_path / "cells", tmp_path), 0
+        reader, changes = EntryReader(tmp_path / "store", tmp_path), 0
         before = counts(reader, KEYS[:50])
         while changes < 500:
             assert writer.is_alive()
@@ -168,23 +168,23 @@ def test_shard_left_locked_is_an_error_and_not_the_older_value_on_disk(tmp_path)
     with open_store(tmp_path) as store:
         add(store, KEYS[:1])
         store.table.versions[store.reserve(KEYS[:1], np.zeros(1, np.uint8)) >> SHARD_BITS] += 1
-        reader = CellReader(tmp_path / "cells", tmp_path)
+        reader = EntryReader(tmp_path / "store", tmp_path)
         with pytest.raises(ClickloomError, match="paused in mid-write"):
             counts(reader, KEYS[:1])
 
 
-def test_failure_folds_nothing(tmp_path):
+def test_failure_flushes_nothing(tmp_path):
     with pytest.raises(OSError, match="disk full"), open_store(tmp_path) as store:
         add(store, KEYS[:10])
         raise OSError("disk full")
-    assert counts(CellReader(tmp_path / "cells", tmp_path), KEYS[:10]) == {}
+    assert counts(EntryReader(tmp_path / "store", tmp_path), KEYS[:10]) == {}
 
 
 def test_reader_that_cannot_see_a_live_table_refuses_to_serve_stale_counts(tmp_path):
     with open_store(tmp_path), pytest.raises(ClickloomError, match="shared_folder"):
-        CellReader(tmp_path / "cells", tmp_path / "elsewhere").read(KEYS[:1], 4)
+        EntryReader(tmp_path / "store", tmp_path / "elsewhere").read(KEYS[:1], 4)
 
 
 def test_table_that_cannot_be_reserved_is_refused_at_the_start(tmp_path):
     with pytest.raises(ClickloomError, match="Cannot reserve"):
-        CellStore(tmp_path / "cells", MIN_TABLE_BYTES, shared=tmp_path / "absent").publish()
+        EntryStore(tmp_path / "store", MIN_TABLE_BYTES, shared=tmp_path / "absent").publish()

@@ -29,7 +29,7 @@ from tests.verify import assert_counters_match, assert_log_matches, logged_impre
 from tests.workers.cluster.hosts import Host
 
 TIMEOUT_S = 3
-# Small tables, so that there is nearly always a fold or an eviction to interrupt.
+# Small tables, so that there is nearly always a flush or an eviction to interrupt.
 SETTINGS = {"counters.memory": "512KiB", "join.memory": "6MiB", "cluster.timeout": f"{TIMEOUT_S}s"}
 FAULTS = (
     "kill_join",
@@ -81,9 +81,11 @@ class Storm:
 
     def wait_for_work(self, size):
         """Feed until a replica commits, so that the next fault hits a cluster that is at work."""
-        before = [host.tallies for host in self.replicas]
+        before = [host.event_counts for host in self.replicas]
         self.feed(size)
-        wait_until(lambda: self.all_running() and [h.tallies for h in self.replicas] != before, 180)
+        wait_until(
+            lambda: self.all_running() and [h.event_counts for h in self.replicas] != before, 180
+        )
         self.feed(size)
         time.sleep(self.chance.random() * 0.4)
 
@@ -118,11 +120,11 @@ class Storm:
         time.sleep(self.chance.random() * 0.5)
         self.restart(host)
 
-    def kill_in_fold(self):
+    def kill_in_flush(self):
         def folding():
-            return [host for host in self.replicas if fold_started(host) > since_ns]
+            return [host for host in self.replicas if flush_started(host) > since_ns]
 
-        def fold_started(host):
+        def flush_started(host):
             with suppress(FileNotFoundError):
                 for draft in host.project.counters.glob("fold*.sst"):
                     return draft.stat().st_mtime_ns
@@ -192,7 +194,7 @@ def run(folder, broker, seed, faults):
                 done[fault] += 1
         storm.feed(len(storm.unsent), with_clicks=True)
         for host in storm.replicas:
-            wait_until(lambda host=host: storm.all_running() and host.tallies == expected, 240)
+            wait_until(lambda host=host: storm.all_running() and host.event_counts == expected, 240)
         for host in storm.hosts:
             host.stop()
     finally:
@@ -200,7 +202,7 @@ def run(folder, broker, seed, faults):
             host.kill()
     reference = Reference(events, undisturbed.settings)
     for host in storm.replicas:
-        assert "Traceback" not in host.errors and host.tallies == expected
+        assert "Traceback" not in host.errors and host.event_counts == expected
         assert_log_matches(host.project, reference)
         assert_counters_match(host.project, reference)
     orders = [logged_impressions(host.project)["id"] for host in storm.replicas]

@@ -26,8 +26,8 @@ class Host:
         return (self.project.folder / "stderr").read_text()
 
     @property
-    def tallies(self):
-        return read_manifest(self.project.log).tallies
+    def event_counts(self):
+        return read_manifest(self.project.log).event_counts
 
     def assert_running(self):
         assert self.process.poll() is None, f"exit {self.process.returncode}: {self.errors}"

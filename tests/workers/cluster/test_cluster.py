@@ -26,7 +26,10 @@ QUICK_FAILOVER = {"cluster.timeout": "4s"}
 def wait_for(host, reference):
     expected = len(reference.impressions), sum("click_us" in row for row in reference.impressions)
     wait_until(
-        lambda: host.assert_running() or (host.tallies.impressions, host.tallies.clicks) == expected
+        lambda: (
+            host.assert_running()
+            or (host.event_counts.impressions, host.event_counts.clicks) == expected
+        )
     )
 
 
@@ -60,7 +63,7 @@ def test_backfill_then_one_worker_then_a_cluster_then_a_restored_replica_and_a_k
     for host in (second, first):
         wait_for(host, reference)
         host.stop()
-        assert host.tallies.duplicates == 1000
+        assert host.event_counts.duplicates == 1000
         assert_log_matches(host.project, reference)
         assert_counters_match(host.project, reference)
 
@@ -99,7 +102,7 @@ def test_backlog_of_pages_waits_for_ads_that_another_worker_reads(cluster, broke
     reference = Reference(events, whole.project.settings)
     wait_for(whole, reference)
     assert_log_matches(whole.project, reference)
-    wait_until(lambda: whole.tallies.ads == sum(event["type"] == "ad" for event in events))
+    wait_until(lambda: whole.event_counts.ads == sum(event["type"] == "ad" for event in events))
     slow.stop()
     assert len(members()) <= 1  # it has left the group, with no wait for its timeout
 
@@ -107,7 +110,7 @@ def test_backlog_of_pages_waits_for_ads_that_another_worker_reads(cluster, broke
 def test_replica_behind_the_retention_is_told_to_restore(cluster, broker, market_events):
     produce_lines(broker, ((cluster.topic, json.dumps(event)) for event in market_events[:50]))
     first = cluster.host().start()
-    wait_until(lambda: first.tallies.impressions)
+    wait_until(lambda: first.event_counts.impressions)
     admin = AdminClient({"bootstrap.servers": broker.bootstrap_servers})
     for deletion in admin.delete_records(
         [TopicPartition(f"{cluster.topic}.events", 0, 1)]

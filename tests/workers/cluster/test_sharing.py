@@ -285,7 +285,7 @@ def test_matrix_is_carried_over_followed_and_taken_over_without_a_row_lost(
     leader.signal(signal.SIGSTOP)
     heir.start()  # its log is behind the cursor, and it has no matrix
     send(market_events[2 * third :], then=heir)
-    wait_until(lambda: store.tallies.impressions == 12_000)
+    wait_until(lambda: store.event_counts.impressions == 12_000)
     late_us = logged_impressions(store.project)["time_us"].sort()[9500]
     wait_until(lambda: matrix(store).trained_until_us >= late_us, every_s=0.2)
     leader.signal(signal.SIGCONT)

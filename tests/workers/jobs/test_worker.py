@@ -47,8 +47,8 @@ def test_two_topics_of_unlike_partitions_give_the_reference(
     produce_lines(broker, untyped)
     reference, worker = Reference(market_events, project.settings), start(project.folder, "worker")
     clicks = sum("click_us" in row for row in reference.impressions)
-    wait_until(lambda: project.manifest().tallies.clicks == clicks)
-    wait_until(lambda: project.manifest().tallies.impressions == len(reference.impressions))
+    wait_until(lambda: project.manifest().event_counts.clicks == clicks)
+    wait_until(lambda: project.manifest().event_counts.impressions == len(reference.impressions))
     wait_until(lambda: MatrixReader(project.matrix).trained_until_us > reference.newest_us - 864e8)
     worker.send_signal(signal.SIGTERM)
     assert worker.wait(30) == 0
@@ -62,7 +62,7 @@ def test_closed_terminal_stops_the_worker_cleanly(broker, one_topic, start):
     inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     worker = start(project.folder, "worker")
     signal.signal(signal.SIGHUP, inherited)
-    wait_until(lambda: project.manifest().tallies.impressions == 3)
+    wait_until(lambda: project.manifest().event_counts.impressions == 3)
     worker.send_signal(signal.SIGHUP)
     assert worker.wait(30) == 0
 
@@ -106,11 +106,11 @@ def test_partition_added_while_running_is_read(broker, admin, one_topic, start):
     topic, project = one_topic
     start(project.folder, "worker")
     produce_lines(broker, impressions(topic, [0]))
-    wait_until(lambda: project.manifest().tallies.impressions == 1)
+    wait_until(lambda: project.manifest().event_counts.impressions == 1)
     admin.create_partitions([NewPartitions(topic, 3)])[topic].result()
     wait_until(lambda: len(admin.list_topics(topic).topics[topic].partitions) == 3)
     produce_lines(broker, impressions(topic, range(1, 50)))
-    wait_until(lambda: project.manifest().tallies.impressions == 50)
+    wait_until(lambda: project.manifest().event_counts.impressions == 50)
 
 
 def test_deleted_offsets_stop_the_worker_until_they_are_reset(broker, admin, one_topic):
@@ -122,9 +122,9 @@ def test_deleted_offsets_stop_the_worker_until_they_are_reset(broker, admin, one
         deletion.result()
     refused = clickloom(project.folder, "worker", check=False)
     assert refused.returncode == 1 and "deleted before they were read" in refused.stderr
-    assert project.manifest().tallies.impressions == 5
+    assert project.manifest().event_counts.impressions == 5
     clickloom(project.folder, "worker", "--until-caught-up", "--reset-offsets")
-    assert project.manifest().tallies.impressions == 15
+    assert project.manifest().event_counts.impressions == 15
 
 
 def test_recreated_topic_stops_the_worker(broker, admin, one_topic):
@@ -136,7 +136,7 @@ def test_recreated_topic_stops_the_worker(broker, admin, one_topic):
     produce_lines(broker, impressions(topic, range(5, 20)))
     refused = clickloom(project.folder, "worker", check=False)
     assert refused.returncode == 1 and "recreated" in refused.stderr
-    assert project.manifest().tallies.impressions == 5
+    assert project.manifest().event_counts.impressions == 5
 
 
 def test_worker_without_a_broker_setting_says_so(make_project):
@@ -152,7 +152,7 @@ def test_backlog_of_pages_waits_for_the_ads_in_other_partitions(broker, make_pro
     run_worker(project, Event(), until_caught_up=True)
     reference = Reference(read_events(tmp_path / "pages.jsonl"), project.settings)
     assert_log_matches(project, reference)
-    assert project.manifest().tallies.duplicates == 0
+    assert project.manifest().event_counts.duplicates == 0
 
 
 def test_dead_letters_reach_their_topic_and_count_once_replayed(broker, make_project):

@@ -47,8 +47,8 @@ class Stream:
             return consumer.consume(count, 30)
 
     @property
-    def tallies(self):
-        return self.project.manifest().tallies
+    def event_counts(self):
+        return self.project.manifest().event_counts
 
     @contextmanager
     def running(self, **options):
@@ -75,4 +75,4 @@ class Stream:
 
     def read_until(self, condition, **options):
         with self.running(**options) as wait:
-            wait(lambda: condition(self.tallies))
+            wait(lambda: condition(self.event_counts))

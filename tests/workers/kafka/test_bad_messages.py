@@ -36,7 +36,9 @@ def send_with_bad_header(stream, values):
 def test_header_name_that_is_not_utf8(stream):
     unnamed = json.dumps(shown(0, impression_id=None, clicked=0)).encode()  # named by its place
     send_with_bad_header(stream, [b"{", b"\0framed", unnamed])
-    stream.read_until(lambda tallies: (tallies.impressions, tallies.rejected) == (1, 2))
+    stream.read_until(
+        lambda event_counts: (event_counts.impressions, event_counts.rejected) == (1, 2)
+    )
 
 
 def test_huge_headers_and_keys(stream):
@@ -45,7 +47,9 @@ def test_huge_headers_and_keys(stream):
     stream.send([b"{"], key=noise(1_000_000))
     stream.send([noise(500_000)], key=noise(500_001))
     stream.set({"kafka.dead_letter_topic": (letters := stream.broker.create_topic(1))})
-    stream.read_until(lambda tallies: (tallies.impressions, tallies.rejected) == (1, 3))
+    stream.read_until(
+        lambda event_counts: (event_counts.impressions, event_counts.rejected) == (1, 3)
+    )
     assert len(stream.messages(3, letters)) == 3
 
 
@@ -53,7 +57,9 @@ def test_letter_that_its_topic_refuses_stays_in_the_log_and_the_others_are_copie
     letters = stream.broker.create_topic(1, max_message_bytes=2000, cleanup_policy="compact")
     stream.set({"kafka.dead_letter_topic": letters})
     stream.send([b"first", noise(5000), b"last", shown(1)])
-    stream.read_until(lambda tallies: (tallies.impressions, tallies.rejected) == (1, 3))
+    stream.read_until(
+        lambda event_counts: (event_counts.impressions, event_counts.rejected) == (1, 3)
+    )
     assert [each.value() for each in stream.messages(2, letters)] == [b"first", b"last"]
 
 
@@ -61,4 +67,6 @@ def test_event_too_large_for_one_message_of_the_cluster_is_rejected(stream):
     fields = {f"trait{number}": noise(16_000 + number).hex() for number in range(30)}
     stream.set({"attributes": list(fields)})
     stream.send([shown(1, **fields), shown(2)])
-    stream.read_until(lambda tallies: (tallies.impressions, tallies.rejected) == (1, 1))
+    stream.read_until(
+        lambda event_counts: (event_counts.impressions, event_counts.rejected) == (1, 1)
+    )

@@ -43,16 +43,16 @@ def recreate(admin, stream, records):
 @pytest.mark.parametrize("kept", [0, 3], ids=["recreated", "truncated"])
 def test_topic_that_was_filled_again_stops_the_worker_until_a_reset(stream, admin, kept):
     stream.send(map(shown, range(3)), timestamp=(stamp_ms := time.time_ns() // 10**6))
-    stream.read_until(lambda tallies: tallies.impressions == 3)
+    stream.read_until(lambda event_counts: event_counts.impressions == 3)
     stream.send(map(shown, range(3, 6)))
-    stream.read_until(lambda tallies: tallies.impressions == 6)
+    stream.read_until(lambda event_counts: event_counts.impressions == 6)
     recreate(admin, stream, [])
     stream.send(map(shown, range(kept)), timestamp=stamp_ms)
     stream.send(map(shown, range(6, 20)))
     for _ in range(2):
         with pytest.raises(ClickloomError, match=r"recreated or truncated.*--reset-offsets"):
-            stream.read_until(lambda tallies: tallies.impressions > 6)
-    stream.read_until(lambda tallies: tallies.impressions == 20, reset_offsets=True)
+            stream.read_until(lambda event_counts: event_counts.impressions > 6)
+    stream.read_until(lambda event_counts: event_counts.impressions == 20, reset_offsets=True)
 
 
 def test_topic_recreated_under_a_running_worker_stops_it(broker, admin, tmp_path):

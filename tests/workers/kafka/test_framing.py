@@ -186,5 +186,5 @@ def test_cluster_reads_protobuf_once_the_registry_is_back(broker, registry, make
     start(project.folder, "worker", "--cluster", "--role", "join", "--role", "store")
     wait_until(lambda: len(registry.logins) > 1)
     registry.status = 200
-    wait_until(lambda: project.manifest().tallies.impressions == 50)
-    assert project.manifest().tallies.rejected == 0
+    wait_until(lambda: project.manifest().event_counts.impressions == 50)
+    assert project.manifest().event_counts.rejected == 0

@@ -70,9 +70,9 @@ def test_worker_outlasts_a_failed_refresh_and_its_expired_token(endpoint, tmp_pa
         stream.set({"kafka.bootstrap_servers": address})
         with stream.running() as wait:
             stream.send([shown(1)])
-            wait(lambda: stream.tallies.impressions == 1)
+            wait(lambda: stream.event_counts.impressions == 1)
             endpoint.status, expired_s = 400, time.time() + _LIFE_S + 2
             wait(lambda: "Waiting for an OAuth token" in caplog.text and time.time() > expired_s)
             endpoint.status = 200
             stream.send([shown(2)])
-            wait(lambda: stream.tallies.impressions == 2)
+            wait(lambda: stream.event_counts.impressions == 2)

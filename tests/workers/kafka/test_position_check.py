@@ -28,7 +28,9 @@ def logged_positions(project):
 
 def test_burst_of_records_at_position_0_does_not_stop_a_new_worker(stream):
     stream.send(zeros(25) + pages(range(30), top=1))
-    stream.read_until(lambda tallies: (tallies.impressions, tallies.rejected) == (30, 25))
+    stream.read_until(
+        lambda event_counts: (event_counts.impressions, event_counts.rejected) == (30, 25)
+    )
 
 
 def test_burst_that_ends_the_topic_or_a_steady_few_do_not_stop_a_worker(broker, tmp_path):
@@ -43,10 +45,10 @@ def test_stream_from_0_on_a_backfilled_project_is_right_after_the_advised_steps(
     ingest(stream.project, [write_lines(tmp_path / "old.jsonl", pages(range(1500), top=1))])
     stream.send(pages(range(1500, 2100), top=0))
     with pytest.raises(ClickloomError, match=r"input\.first_position.*--replay"):
-        stream.read_until(lambda tallies: tallies.impressions > 1500)
+        stream.read_until(lambda event_counts: event_counts.impressions > 1500)
     stream.set({"input.first_position": 0})
     replay_dead_letters(stream.project)
-    stream.read_until(lambda tallies: tallies.impressions == 2100)
+    stream.read_until(lambda event_counts: event_counts.impressions == 2100)
     assert logged_positions(stream.project) == {f"i{n}": 1 + n % 3 for n in range(2100)}
 
 

@@ -29,7 +29,7 @@ def alter(stream, name, value):
 def test_letter_goes_back_with_its_key(stream):
     alter(stream, "cleanup.policy", "compact")
     stream.send([b"bad"], key=b"\xffkey")
-    stream.read_until(lambda tallies: tallies.rejected)
+    stream.read_until(lambda event_counts: event_counts.rejected)
     assert replay_dead_letters(stream.project) == 1
     assert [(each.key(), each.value()) for each in stream.messages(2)] == [(b"\xffkey", b"bad")] * 2
 

@@ -8,7 +8,7 @@ from clickloom_workers.simulator.output import write_events
 from tests.conftest import new_project, read_events
 
 DAY_US = 86_400_000_000
-TIGHT = {"counters.memory": "1MiB", "join.memory": "6MiB"}  # many commits, folds and evictions
+TIGHT = {"counters.memory": "1MiB", "join.memory": "6MiB"}  # many commits, flushes and evictions
 RETAINED = TIGHT | {"retention.log": "8d"}
 
 

@@ -8,12 +8,12 @@ from clickloom_featurestore.storage.atomic_files import encode_record
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.maintenance.backup import NoBackupError, backup, restore
-from clickloom_workers.maintenance.backup_store import FILES, INDEX, Vault
+from clickloom_workers.maintenance.backup_store import FILES, INDEX, BackupStore
 from tests.conftest import new_project, wait_until, write_lines
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches
 
-TIGHT = {"counters.memory": "1MiB", "join.memory": "1MiB"}  # many commits, folds and evictions
+TIGHT = {"counters.memory": "1MiB", "join.memory": "1MiB"}  # many commits, flushes and evictions
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def test_backups_of_a_running_writer_each_carry_on_exactly(
     project, targets, saved = make_project(TIGHT), [], []
     writer = start(project.folder, "ingest", month_file)
     for impressions in (500, 1500):
-        wait_until(lambda: read_manifest(project.log).tallies.impressions > impressions)  # noqa: B023
+        wait_until(lambda: read_manifest(project.log).event_counts.impressions > impressions)  # noqa: B023
         targets.append((tmp_path / str(impressions)).as_uri())
         saved.append(backup(project, targets[-1]).impressions)
     assert writer.wait() == 0 and 500 < saved[0] < 4000
@@ -39,7 +39,7 @@ def test_backups_of_a_running_writer_each_carry_on_exactly(
         restored = make_project()
         restore(restored, target)
         ingest(restored, [month_file])
-        assert restored.manifest().tallies == project.manifest().tallies
+        assert restored.manifest().event_counts == project.manifest().event_counts
         assert_log_matches(restored, reference)
         assert_counters_match(restored, reference, 60)
 
@@ -59,63 +59,63 @@ def test_restored_project_serves_at_once_and_no_setting_is_copied(
 def test_repeated_backup_sends_only_what_is_new_and_a_failed_one_harms_nothing(
     make_project, market_events, tmp_path, monkeypatch
 ):
-    project, vault = make_project(), tmp_path / "vault"
+    project, target = make_project(), tmp_path / "vault"
     ingest(project, [write_lines(tmp_path / "a.jsonl", market_events[:1000])])
-    first = backup(project, vault)
-    assert backup(project, vault).copied_bytes == 0
+    first = backup(project, target)
+    assert backup(project, target).copied_bytes == 0
     ingest(project, [write_lines(tmp_path / "b.jsonl", market_events[1000:2000])])
     with monkeypatch.context() as patch:
-        patch.setattr(Vault, "commit", lambda *_: (_ for _ in ()).throw(OSError("No space")))
-        for target in (vault, tmp_path / "unfinished"):
+        patch.setattr(BackupStore, "commit", lambda *_: (_ for _ in ()).throw(OSError("No space")))
+        for place in (target, tmp_path / "unfinished"):
             with pytest.raises(ClickloomError, match="No space"):
-                backup(project, target)
+                backup(project, place)
     with pytest.raises(NoBackupError):
         restore(make_project(), tmp_path / "unfinished")
-    assert restore(make_project(), vault).impressions == first.impressions
-    last = backup(project, vault)
+    assert restore(make_project(), target).impressions == first.impressions
+    last = backup(project, target)
     assert 0 < last.copied_bytes < last.bytes
-    listed = {entry[3] for entry in json.loads((vault / INDEX).read_text())["files"]}
-    assert {path.name for path in (vault / FILES).iterdir()} == listed
+    listed = {entry[3] for entry in json.loads((target / INDEX).read_text())["files"]}
+    assert {path.name for path in (target / FILES).iterdir()} == listed
 
 
 def test_restore_refuses_state_other_settings_damage_and_a_newer_format(
     source, make_project, tmp_path
 ):
-    backup(source, vault := tmp_path / "vault")
-    index, empty = (vault / INDEX).read_text(), make_project()
+    backup(source, target := tmp_path / "vault")
+    index, empty = (target / INDEX).read_text(), make_project()
     with pytest.raises(ClickloomError, match="holds state already"):
-        restore(source, vault)
+        restore(source, target)
     with pytest.raises(ClickloomError, match=r"other values of counters\.positions"):
-        restore(make_project({"counters.positions": [1, 2]}), vault)
+        restore(make_project({"counters.positions": [1, 2]}), target)
     for old, new, message in (
         ('"format":1', '"format":9', "Upgrade"),
         ('"log/', '"../', "damaged"),
     ):
-        (vault / INDEX).write_bytes(encode_record(json.loads(index.replace(old, new))))
+        (target / INDEX).write_bytes(encode_record(json.loads(index.replace(old, new))))
         with pytest.raises(ClickloomError, match=message):
-            restore(empty, vault)
-    (vault / INDEX).write_text(index)
-    largest = max((vault / FILES).iterdir(), key=lambda path: path.stat().st_size)
+            restore(empty, target)
+    (target / INDEX).write_text(index)
+    largest = max((target / FILES).iterdir(), key=lambda path: path.stat().st_size)
     largest.write_bytes(largest.read_bytes()[::-1])
     with pytest.raises(ClickloomError, match="missing or changed"):
-        restore(empty, vault)
+        restore(empty, target)
     assert not empty.manifest().tables
 
 
 def test_emptier_project_cannot_replace_a_backup(source, make_project, market_events, tmp_path):
-    backup(source, vault := tmp_path / "vault")
+    backup(source, target := tmp_path / "vault")
     with pytest.raises(ClickloomError, match="no events"):
-        backup(project := make_project(), vault)
+        backup(project := make_project(), target)
     ingest(project, [write_lines(tmp_path / "few.jsonl", market_events[:500])])
     with pytest.raises(ClickloomError, match="this project only"):
-        backup(project, vault)
+        backup(project, target)
 
 
 def test_larger_project_cannot_replace_anothers_backup(
     source, make_project, market_events, tmp_path
 ):
-    backup(source, vault := tmp_path / "vault")
+    backup(source, target := tmp_path / "vault")
     ingest(other := make_project(), [write_lines(tmp_path / "other.jsonl", market_events[9000:])])
     with pytest.raises(ClickloomError, match="another project's events"):
-        backup(other, vault)
-    assert restore(make_project(), vault).impressions == source.manifest().tallies.impressions
+        backup(other, target)
+    assert restore(make_project(), target).impressions == source.manifest().event_counts.impressions

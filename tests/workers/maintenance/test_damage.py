@@ -54,11 +54,11 @@ class Case:
         clicks = {event["impression_id"]: event for event in month if event["type"] == "click"}
         awaited = [event for event in shown if event["impression_id"] in clicks][-3:]
         first = [event for event in month if event not in awaited]  # so their clicks are orphans
-        self.project, self.vault = new_project(folder / "sound", SETTINGS), folder / "vault"
+        self.project, self.target = new_project(folder / "sound", SETTINGS), folder / "vault"
         ingest(self.project, [write_lines(folder / "first.jsonl", [*first, {"type": "click"}])])
         forget(self.project, ["nobody"])
         assert train(self.project).published
-        backup(self.project, self.vault)
+        backup(self.project, self.target)
         bare = {name: shown[-1][name] for name in ("type", "timestamp", "position", "ad_id")}
         more = [*awaited, *first[-200:], bare | {"impression_id": "completed by the catalogue"}]
         self.more = write_lines(folder / "more.jsonl", more)
@@ -84,7 +84,7 @@ class Case:
 
     def backed_up(self, project):
         shutil.rmtree(place := project.folder / "vault", ignore_errors=True)
-        backup(project, shutil.copytree(self.vault, place))
+        backup(project, shutil.copytree(self.target, place))
         shutil.rmtree(project.folder / "restored", ignore_errors=True)
         restore(restored := new_project(project.folder / "restored", SETTINGS), place)
         return self.lookups(restored)
@@ -92,7 +92,7 @@ class Case:
     def ingested(self, project):
         ingest(project, [self.more])
         counted = self.lookups(project).select(pl.col("^.*_(impressions|clicks|coec)$"))
-        return counted.with_columns(tallies=pl.lit(str(project.manifest().tallies)))
+        return counted.with_columns(event_counts=pl.lit(str(project.manifest().event_counts)))
 
 
 @pytest.fixture(scope="module")
@@ -129,7 +129,7 @@ def test_every_job_is_right_or_names_the_damage_and_its_remedy_works(case, kind,
         with pytest.raises(DamageError):
             rebuild(project)
         project.state.rename(tmp_path / "moved away")
-        restore(project, case.vault)
+        restore(project, case.target)
     else:
         assert "clickloom rebuild" in str(faults[0])
         rebuild(project)
@@ -147,24 +147,26 @@ def test_every_job_is_right_or_names_the_damage_and_its_remedy_works(case, kind,
 @pytest.mark.parametrize("kind", [INDEX, f"{FILES}/*"])
 def test_next_backup_mends_a_damaged_one(case, kind, how, tmp_path):
     project = case.copy(tmp_path)
-    backup(project, vault := tmp_path / "vault")
-    assert not verify_backup(vault)
-    harm(path := max(vault.glob(kind), key=lambda each: each.stat().st_size), how, random.Random(1))
-    found = clickloom(tmp_path, "verify", vault, check=False)
+    backup(project, target := tmp_path / "vault")
+    assert not verify_backup(target)
+    harm(
+        path := max(target.glob(kind), key=lambda each: each.stat().st_size), how, random.Random(1)
+    )
+    found = clickloom(tmp_path, "verify", target, check=False)
     assert found.returncode == 1 and (str(path) in found.stderr or not path.exists())
-    backup(project, vault)
-    assert not verify_backup(vault)
-    restore(restored := new_project(tmp_path / "restored", SETTINGS), vault)
+    backup(project, target)
+    assert not verify_backup(target)
+    restore(restored := new_project(tmp_path / "restored", SETTINGS), target)
     assert_frame_equal(case.exported(restored), case.right["exported"])
 
 
 def test_backup_of_a_truncated_log_is_refused_and_the_good_copy_stands(case, tmp_path):
-    project, vault = case.copy(tmp_path), shutil.copytree(case.vault, tmp_path / "vault")
+    project, target = case.copy(tmp_path), shutil.copytree(case.target, tmp_path / "vault")
     harm(path := max(project.log.glob("impressions-*")), "truncated", random.Random(1))
-    for command in (["backup", vault], ["verify"], ["export", "-o", tmp_path / "rows.parquet"]):
+    for command in (["backup", target], ["verify"], ["export", "-o", tmp_path / "rows.parquet"]):
         found = clickloom(project.folder, *command, check=False)
         assert found.returncode == 1 and str(path) in found.stderr
-    restore(restored := new_project(tmp_path / "restored", SETTINGS), vault)
+    restore(restored := new_project(tmp_path / "restored", SETTINGS), target)
     assert_frame_equal(case.exported(restored), case.right["exported"])
 
 
@@ -215,10 +217,10 @@ def test_with_no_backup_the_lost_rows_can_be_ingested_again(
     project = copy_of(whole, tmp_path, TIGHT)
     min(project.log.glob(f"{table}-*")).unlink()
     rebuild(project, allow_loss=True)
-    before, left = whole.manifest().tallies, project.manifest().tallies
+    before, left = whole.manifest().event_counts, project.manifest().event_counts
     assert not verify(project) and left.clicks < before.clicks
     ingest(project, [month_file])
-    after = project.manifest().tallies
+    after = project.manifest().event_counts
     assert (after.impressions, after.clicks) == (before.impressions, before.clicks)
     assert_log_matches(project, reference := Reference(month, project.settings))
     assert_counters_match(project, reference)

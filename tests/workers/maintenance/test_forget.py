@@ -9,7 +9,7 @@ import pytest
 from clickloom_featurestore.catalogue.entries import USER_SALT, owner_keys
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.online import OnlineReader
-from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.log.writer import LogWriter
@@ -94,8 +94,8 @@ def test_binary_dead_letter_goes_though_a_letter_stands_before_the_id(whole, tmp
         record="record",
         key=pl.lit(None, pl.Binary),
     )
-    with LogWriter(project.log, project.settings.shape()) as writer:
-        writer.commit({DEAD_LETTERS: letters}, Tallies(rejected=2), 0, {})
+    with LogWriter(project.log, project.settings.fingerprint()) as writer:
+        writer.commit({DEAD_LETTERS: letters}, EventCounts(rejected=2), 0, {})
     assert forget(project, users[:1]).dead_letters == 1
     with open_log(project.log) as log:
         assert log.scan(DEAD_LETTERS).collect()["record"].to_list() == records[1:]

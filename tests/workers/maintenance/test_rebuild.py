@@ -74,7 +74,7 @@ def test_relogged_similarities_do_not_depend_on_later_clicks(whole, month, make_
     assert not np.array_equal(first[~early], second[~early], equal_nan=True)
 
 
-def test_base_is_kept_for_a_new_family_and_lost_only_when_allowed(retained, month, tmp_path):
+def test_checkpoint_is_kept_for_a_new_family_and_lost_only_when_allowed(retained, month, tmp_path):
     project = copy_of(retained, tmp_path, RETAINED | {"counters.families.geo": ["geo"]})
     assert rebuild(project).changed == ["counters.families"]
     reference = Reference(month, retained.settings)

@@ -9,7 +9,7 @@ from prometheus_client import generate_latest
 
 from clickloom_workers.monitoring.endpoint import exporting
 from clickloom_workers.monitoring.heartbeat import Heartbeat, TableUse, write_heartbeat
-from clickloom_workers.monitoring.heartbeat_writer import open_pulse
+from clickloom_workers.monitoring.heartbeat_writer import open_heartbeat_writer
 from clickloom_workers.monitoring.requests import collecting_requests, timed
 from tests.infra.topics import kafka_settings
 from tests.workers.monitoring.projects import program
@@ -41,7 +41,7 @@ def test_promtool_accepts_the_configuration_and_every_alert_has_a_case():
 def test_every_metric_and_label_that_a_rule_names_is_exported(broker, healthy, tmp_path):
     project = copied(healthy, tmp_path / "copy", kafka_settings(broker, "unused", "unused"))
     with (
-        open_pulse(project),
+        open_heartbeat_writer(project),
         exporting(project, "worker", "127.0.0.1", 0) as registry,
         collecting_requests(registry, 1),
     ):

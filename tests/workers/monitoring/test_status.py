@@ -8,7 +8,7 @@ import pytest
 from msgspec.structs import replace
 
 from clickloom_featurestore.labels import read_labels
-from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_featurestore.storage.locks import exclusive
 from clickloom_workers.jobs.status import status
 from clickloom_workers.monitoring.checks import run_checks
@@ -32,7 +32,7 @@ def test_empty_and_healthy_projects_are_well(make_project, healthy):
 def test_cut_click_stream_is_the_headline(cut):
     printed = clickloom(cut.folder, "status").stdout
     assert printed.startswith("Needs attention: clicks\n") and "died or collapsed" in printed
-    assert f"{cut.manifest().tallies.impressions:,}" in printed
+    assert f"{cut.manifest().event_counts.impressions:,}" in printed
 
 
 def test_check_exits_1_on_a_problem_and_0_on_a_warning(healthy, cut, tmp_path):
@@ -77,8 +77,8 @@ def test_busy_log_that_ends_before_its_last_clicks_is_no_outage(make_project):
         ({"transactions_s": {"a": 700}}, 5, {"worker": "problem"}),
         ({"lost": 3}, 5, {"worker": "problem"}),
         ({"state": "stalled"}, 5, {"worker": "problem"}),
-        ({"recent": Tallies(impressions=900, rejected=20)}, 5, {"events": "warning"}),
-        ({"recent": Tallies(clicks=60, orphan_clicks=20)}, 5, {"clicks": "warning"}),
+        ({"recent": EventCounts(impressions=900, rejected=20)}, 5, {"events": "warning"}),
+        ({"recent": EventCounts(clicks=60, orphan_clicks=20)}, 5, {"clicks": "warning"}),
     ],
 )
 def test_running_worker_is_judged_on_its_present(healthy, beat, age_s, expected):

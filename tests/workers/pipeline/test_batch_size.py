@@ -52,8 +52,12 @@ def test_batch_is_bounded_by_what_it_expands_to(
         stream.send(records[1::2], partition=1)
         stream.read_until(lambda t: (t.impressions, t.rejected) == (2000 * count, count))
         project = stream.project
-    tallies = project.manifest().tallies
-    assert (tallies.impressions, tallies.rejected, tallies.duplicates) == (2000 * count, count, 0)
+    event_counts = project.manifest().event_counts
+    assert (event_counts.impressions, event_counts.rejected, event_counts.duplicates) == (
+        2000 * count,
+        count,
+        0,
+    )
     assert sum(sizes) == 2000 * count * 2 * text_bytes and max(sizes) <= _MOST_BYTES
 
 

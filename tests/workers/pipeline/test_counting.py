@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from clickloom_featurestore.storage.hash_table import CELL
+from clickloom_featurestore.storage.hash_table import ENTRY
 from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.pipeline.pipeline import open_pipeline
@@ -43,8 +43,8 @@ def test_a_table_a_tenth_of_the_state_gives_the_same(make_project, market_file, 
     project = make_project({"counters.memory": "256KiB", "join.memory": "1MiB"})
     reference = Reference(market_events, project.settings)
     rows, families = reference.impressions, reference.families
-    cells = {(reference.key(name, row), row["position"]) for row in rows for name in families}
-    assert len(cells) * CELL.itemsize > 10 * project.settings.counters.memory.bytes
+    entries = {(reference.key(name, row), row["position"]) for row in rows for name in families}
+    assert len(entries) * ENTRY.itemsize > 10 * project.settings.counters.memory.bytes
     lines = market_file.read_bytes().splitlines()
     with project.writer_lock(), open_pipeline(project) as pipeline:
         pipeline.process(MessageDecoder(project.settings).decode(lines, str, None))
@@ -67,7 +67,7 @@ def test_shuffled_events_in_several_runs_give_the_same(make_project, market_even
         ingest(project, [write_lines(tmp_path / f"{part}.jsonl", events[part::3])])
     assert_all_match(project, market_events)
     ingest(whole, [write_lines(tmp_path / "whole.jsonl", market_events)])
-    assert project.manifest().tallies == whole.manifest().tallies
+    assert project.manifest().event_counts == whole.manifest().event_counts
 
 
 def test_history_is_the_same_across_many_spans(

@@ -21,13 +21,13 @@ from tests.infra.topics import kafka_settings, produce_lines
 from tests.reference import Reference
 from tests.verify import assert_counters_match, assert_log_matches
 
-# Small tables, so that kills also land in folds and evictions.
+# Small tables, so that kills also land in flushes and evictions.
 TIGHT = {"counters.memory": "1MiB", "join.memory": "8MiB"}
 
 
 @pytest.fixture(scope="module")
 def undisturbed(tmp_path_factory):
-    """A log with repeats and bad records, its reference, and the tallies of one clean run."""
+    """A log with repeats and bad records, its reference, and the event counts of one clean run."""
     folder = tmp_path_factory.mktemp("crashes")
     path = folder / "events.jsonl"
     write_events(Market(15_000, seed=5), path, layout="requests")
@@ -39,13 +39,13 @@ def undisturbed(tmp_path_factory):
     noise = [b"{broken", b'{"type": "scroll"}', *lines[2000:2200]]
     path.write_bytes(b"\n".join(lines[:4000] + noise + lines[4000:]) + b"\n")
     ingest(project, [path])
-    tallies = project.manifest().tallies
-    assert tallies.duplicates and tallies.rejected and tallies.ignored
-    return path, reference, tallies
+    event_counts = project.manifest().event_counts
+    assert event_counts.duplicates and event_counts.rejected and event_counts.ignored
+    return path, reference, event_counts
 
 
 def counted(project):
-    return read_manifest(project.log).tallies.impressions
+    return read_manifest(project.log).event_counts.impressions
 
 
 def kill_soon_after_a_commit(process, project, before, chance):
@@ -59,14 +59,14 @@ def kill_soon_after_a_commit(process, project, before, chance):
 def test_ingest_killed_again_and_again_ends_like_an_undisturbed_run(
     undisturbed, make_project, start
 ):
-    path, reference, tallies = undisturbed
+    path, reference, event_counts = undisturbed
     project, chance, kills = make_project(TIGHT), random.Random(1), 0
-    while kills < 5 and (before := counted(project)) < tallies.impressions * 0.6:
+    while kills < 5 and (before := counted(project)) < event_counts.impressions * 0.6:
         kill_soon_after_a_commit(start(project.folder, "ingest", path), project, before, chance)
-        kills += counted(project) < tallies.impressions
+        kills += counted(project) < event_counts.impressions
     assert kills >= 2
     clickloom(project.folder, "ingest", path)
-    assert project.manifest().tallies == tallies
+    assert project.manifest().event_counts == event_counts
     assert_log_matches(project, reference)
     assert_counters_match(project, reference)
 
@@ -74,7 +74,7 @@ def test_ingest_killed_again_and_again_ends_like_an_undisturbed_run(
 def test_worker_killed_again_and_again_ends_like_an_undisturbed_run(
     undisturbed, make_project, start, broker
 ):
-    path, reference, tallies = undisturbed
+    path, reference, event_counts = undisturbed
     topic = broker.create_topic(3)
     project, chance = make_project(TIGHT | kafka_settings(broker, topic, topic)), random.Random(2)
     lines = path.read_bytes().splitlines()
@@ -84,7 +84,7 @@ def test_worker_killed_again_and_again_ends_like_an_undisturbed_run(
         produce_lines(broker, ((topic, line) for line in lines[first : first + size]))
         kill_soon_after_a_commit(worker, project, before, chance)
     clickloom(project.folder, "worker", "--until-caught-up")
-    assert project.manifest().tallies == tallies
+    assert project.manifest().event_counts == event_counts
     assert_log_matches(project, reference)
     assert_counters_match(project, reference)
 
@@ -93,7 +93,7 @@ def flushing_child(process):
     """The id of the child process that is writing a flush, if there is one."""
     for child in psutil.Process(process.pid).children():
         with suppress(psutil.Error):
-            if any("counters/fold-" in word for word in child.cmdline()):
+            if any("counters/flush-" in word for word in child.cmdline()):
                 return child.pid
     return None
 
@@ -121,7 +121,7 @@ def test_file_ingested_twice_counts_once(make_project, market_file, tmp_path):
     first = ingest(project, [market_file])
     again = ingest(project, [shutil.copy(market_file, tmp_path / "renamed.jsonl")])
     assert len(again.skipped_files) == 1
-    assert project.manifest().tallies == first.added
+    assert project.manifest().event_counts == first.added
 
 
 def test_second_writer_is_refused(make_project, market_file):

@@ -42,8 +42,8 @@ def feed(project, *batches):
             )
 
 
-def tallies(project):
-    return {name: count for name, count in asdict(project.manifest().tallies).items() if count}
+def event_counts(project):
+    return {name: count for name, count in asdict(project.manifest().event_counts).items() if count}
 
 
 def feature(project, name, **fields):
@@ -98,7 +98,7 @@ def test_every_order_of_arrival_gives_the_same_outcome(make_project, name):
     for step in zip(*orders, strict=True):  # a restart after each step
         feed(project, step)
     expected = {key: count * len(orders) for key, count in ({"impressions": 1} | outcome).items()}
-    assert tallies(project) == expected
+    assert event_counts(project) == expected
     assert logged_impressions(project)["click_us"].count() == expected.get("clicks", 0)
     assert feature(project, "ad_clicks", ad_id="a") == expected.get("clicks", 0)
     assert feature(project, "ad_impressions", ad_id="a") == len(orders)
@@ -108,7 +108,7 @@ def test_one_ad_twice_on_a_page_with_two_ids_counts_twice(make_project):
     project = make_project()
     second = BY_BOTH | {"impression_id": "j"}
     feed(project, [shown(**BY_BOTH), shown(**second, position=2), click(5, **second)])
-    assert tallies(project) == {"impressions": 2, "clicks": 1}
+    assert event_counts(project) == {"impressions": 2, "clicks": 1}
     assert logged_impressions(project)["click_us"].is_null().to_list() == [True, False]
 
 

@@ -41,8 +41,8 @@ def test_old_rows_and_ids_go_while_counters_and_history_stay_exact(retained, who
     assert 8 < (manifest.newest_us - rows["time_us"].min()) / DAY_US < 13
     columns = ["seq", "id", "click_us"]
     assert rows[columns].equals(logged_impressions(whole).tail(len(rows))[columns])
-    assert manifest.tallies == whole.manifest().tallies
-    assert np.less(stored(retained.ledger), np.multiply(stored(whole.ledger), 0.5)).all()
+    assert manifest.event_counts == whole.manifest().event_counts
+    assert np.less(stored(retained.join_state), np.multiply(stored(whole.join_state), 0.5)).all()
     assert stored(retained.catalogue)[0] < stored(whole.catalogue)[0]
     gone = logged_impressions(whole).join(rows, on="ad_id", how="anti")["ad_id"].to_list()
     hashes = [
@@ -56,7 +56,7 @@ def test_old_rows_and_ids_go_while_counters_and_history_stay_exact(retained, who
     assert_retained_history_matches(retained, reference)
 
 
-def test_moment_before_the_base_is_refused(retained):
+def test_moment_before_the_checkpoint_is_refused(retained):
     only, start_us = Selection.of(retained.settings, ["ad_stats"]), retained.manifest().start_us
     fields = pl.DataFrame({"ad_id": ["a1", "a1"]})
     with open_history(retained) as history:
@@ -67,11 +67,14 @@ def test_moment_before_the_base_is_refused(retained):
 
 
 def test_replayed_old_events_become_dead_letters_and_count_nothing(retained, month, tmp_path):
-    project, before = copy_of(retained, tmp_path / "copy", RETAINED), retained.manifest().tallies
+    project, before = (
+        copy_of(retained, tmp_path / "copy", RETAINED),
+        retained.manifest().event_counts,
+    )
     added = ingest(project, [write_lines(tmp_path / "again.jsonl", month[1:])]).added
     assert (added.impressions, added.clicks) == (0, 0)
     assert added.rejected + added.duplicates == len(month) - 1 and added.rejected > 1000
-    assert project.manifest().tallies.impressions == before.impressions
+    assert project.manifest().event_counts.impressions == before.impressions
     write_dead_letters(project, tmp_path / "letters.jsonl")
     letter = read_events(tmp_path / "letters.jsonl")[0]
     sent = next(event for event in month if event["impression_id"] == letter["impression_id"])
@@ -90,7 +93,7 @@ def test_faded_keys_are_swept_but_not_those_of_a_longer_half_life(
     assert_retained_history_matches(project, Reference(month, project.settings), tolerance=2**-9)
 
 
-def test_writer_killed_while_it_folds_a_base_ends_like_an_undisturbed_one(
+def test_writer_killed_while_it_flushes_a_checkpoint_ends_like_an_undisturbed_one(
     retained, month, month_file, make_project, start, tmp_path
 ):
     project = make_project(RETAINED)
@@ -123,7 +126,9 @@ def test_dead_letters_go_after_their_time_and_by_default_stay(make_project, tmp_
     assert kept == [[1], [0, 1]]
 
 
-def test_trainers_checkpoint_gives_the_same_rows_as_the_base_moves(make_project, month, tmp_path):
+def test_trainers_checkpoint_gives_the_same_rows_as_the_checkpoint_moves(
+    make_project, month, tmp_path
+):
     project = make_project(RETAINED | {"train.checkpoint_rows": 100})
     for stop in (3000, 3050, None):
         ingest(project, [write_lines(tmp_path / "events.jsonl", month[:stop])])

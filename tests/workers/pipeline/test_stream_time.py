@@ -104,7 +104,7 @@ def test_one_request_of_2000_ads_is_one_outlier(month, make_project, tmp_path):
     ads = [{"ad_id": f"new{number}"} for number in range(2000)]
     page = {"type": "request", "request_id": "long", "timestamp": now_ms(), "ads": ads}
     ingest(project := make_project(), [write_lines(tmp_path / "events.jsonl", [*month, page])])
-    assert project.manifest().tallies.impressions == 5000
+    assert project.manifest().event_counts.impressions == 5000
     assert_counters_match(project, Reference(month, project.settings))
 
 
@@ -138,21 +138,21 @@ def test_stream_that_resumes_after_a_pause_is_followed(month, make_project, monk
 
 
 def test_failure_while_outliers_are_counted_counts_each_once(month, make_project, monkeypatch):
-    from clickloom_featurestore.storage.store import CellStore
+    from clickloom_featurestore.storage.store import EntryStore
 
     project = make_project({"counters.memory": "256KiB"})  # a few rows at a time
     later = stamped(month, *[month[-1]["timestamp"] + 20 * DAY_MS] * 200)
     feed(project, month, later[:50])
-    reserve = CellStore.reserve
+    reserve = EntryStore.reserve
 
-    def fold_and_fail(store, keys, slots):
+    def flush_and_fail(store, keys, slots):
         if store.position.get("released"):
-            store.fold()
+            store.flush()
             raise KeyboardInterrupt
         return reserve(store, keys, slots)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(CellStore, "reserve", fold_and_fail)
+        patch.setattr(EntryStore, "reserve", flush_and_fail)
         feed(project, later[50:])
     feed(project)
     assert_counters_match(project, Reference(month + later, project.settings))
@@ -172,7 +172,7 @@ def test_events_from_the_future_count_alike_whenever_they_are_read(
     for project in (early, late):
         ingest(project, [path])
         assert_counters_match(project, Reference(read_events(path), project.settings))
-    assert early.manifest().tallies == late.manifest().tallies
+    assert early.manifest().event_counts == late.manifest().event_counts
 
 
 def test_outlier_does_not_pin_its_ads_title_or_its_users_profile(month, make_project):

@@ -14,7 +14,7 @@ from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.storage.keys import hash_fields
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.jobs.dead_letters import write_dead_letters
 from clickloom_workers.jobs.ingest import ingest
@@ -28,8 +28,8 @@ from tests.workers.reading.samples import START_S, START_US, impression
 SUMS = {"counters.half_life": "none"}
 
 
-def tallies(project):
-    return {name: count for name, count in asdict(project.manifest().tallies).items() if count}
+def event_counts(project):
+    return {name: count for name, count in asdict(project.manifest().event_counts).items() if count}
 
 
 def feature(project, name, **fields):
@@ -44,13 +44,13 @@ def click(seconds, **fields):
 def test_open_bandit_gives_its_published_counts(make_project):
     project = make_project({"input.fields.ad_id": "item_id", "input.fields.clicked": "click"})
     ingest(project, [public_data("open-bandit/random_all.csv.gz")])
-    assert tallies(project) == {"impressions": 10_000, "clicks": 38}
+    assert event_counts(project) == {"impressions": 10_000, "clicks": 38}
 
 
 def test_ranklens_in_metaranks_layout_gives_its_published_counts(make_project):
     project = make_project(SUMS | {"input.fields.advertiser_id": "fields.director"})
     ingest(project, [public_data("ranklens/metarank.jsonl.gz")], format="metarank")
-    assert tallies(project) == {"impressions": 235_200, "clicks": 46_125, "ads": 2512}
+    assert event_counts(project) == {"impressions": 235_200, "clicks": 46_125, "ads": 2512}
     assert [feature(project, f"ad_{n}", ad_id="68237") for n in ("impressions", "clicks")] == [
         378,
         63,
@@ -69,7 +69,7 @@ def test_ubi_gives_its_published_counts_from_a_file_and_from_a_topic(make_projec
     )
     clickloom(from_topic.folder, "worker", "--format", "ubi", "--until-caught-up")
     for project in (from_file, from_topic):
-        counts = project.manifest().tallies
+        counts = project.manifest().event_counts
         assert (counts.impressions, counts.clicks + counts.late_clicks) == (1999, 168)
         assert (counts.orphan_clicks, counts.duplicates) == (190 - 168, 287 - 190)
         assert len(logged_impressions(project).filter(position=1)) == 200
@@ -81,10 +81,15 @@ def test_impression_in_a_request_and_alone_counts_once_and_stray_clicks_are_orph
     project = make_project(SUMS)
     clicks = [click(5, request_id="r", ad_id=ad) for ad in ("a1", "absent")]
     ingest(project, [write_lines(tmp_path / "1", [*clicks, click(5, impression_id="unknown")])])
-    assert tallies(project) == {"orphan_clicks": 3}
+    assert event_counts(project) == {"orphan_clicks": 3}
     page = {"type": "request", "request_id": "r", "timestamp": START_S, "ads": ["a1", "a2"]}
     ingest(project, [write_lines(tmp_path / "2", [page, impression(0, request_id="r")])])
-    assert tallies(project) == {"impressions": 2, "clicks": 1, "duplicates": 1, "orphan_clicks": 2}
+    assert event_counts(project) == {
+        "impressions": 2,
+        "clicks": 1,
+        "duplicates": 1,
+        "orphan_clicks": 2,
+    }
     assert feature(project, "ad_impressions", ad_id="a1") == 1
 
 
@@ -107,7 +112,7 @@ def test_timestamps_in_1970_and_2286_change_nothing_else(make_project, market_ev
     wild = [good[700] | {"impression_id": t, "timestamp": t} for t in (0, 9_999_999_999)]
     ingest(project, [write_lines(tmp_path / "a", good[:700] + wild + good[700:])])
     reference = Reference(good, project.settings)
-    assert project.manifest().tallies.rejected == 2
+    assert project.manifest().event_counts.rejected == 2
     assert_log_matches(project, reference)
     assert_counters_match(project, reference)
 
@@ -143,7 +148,7 @@ def test_counter_past_two_to_the_24_still_counts_by_one(make_project, tmp_path):
     layout = CounterLayout.of(project.settings, {"ad"})
     hashes = np.repeat(hash_fields(logged_impressions(project), layout.fields), repeats, axis=1)
     steps = Steps.of(IMPRESSION, np.full(repeats, START_US), np.zeros(repeats, np.uint8), hashes)
-    with CellStore(project.counters, project.settings.counters.memory.bytes) as cells:
+    with EntryStore(project.counters, project.settings.counters.memory.bytes) as cells:
         counters = Counters(layout, cells)
         for _ in range(2**24 // repeats):
             counters.run(steps, IMPRESSIONS, np.zeros(repeats, np.int64))
@@ -176,7 +181,7 @@ def test_unreadable_file_among_good_ones_changes_nothing(make_project, tmp_path)
     project, good = make_project(), write_lines(tmp_path / "good", [impression()])
     with pytest.raises(ClickloomError, match="Nothing was ingested"):
         ingest(project, [good, write_lines(tmp_path / "bad", [{"a": 1}])])
-    assert tallies(project) == {}
+    assert event_counts(project) == {}
     assert ingest(project, [good]).added.impressions == 1
 
 
@@ -188,5 +193,5 @@ def test_rejected_rows_are_grouped_by_cause_and_count_once_when_replayed(make_pr
     write_dead_letters(project, tmp_path / "b")
     (tmp_path / "b").write_text((tmp_path / "b").read_text().replace("top", "1"))
     ingest(project, [tmp_path / "b", tmp_path / "a", tmp_path / "b"])
-    assert tallies(project) == {"impressions": 6, "rejected": 2}
+    assert event_counts(project) == {"impressions": 6, "rejected": 2}
     assert logged_impressions(project)["user_id"].count() == 0

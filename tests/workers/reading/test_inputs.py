@@ -6,7 +6,7 @@ from threading import Thread
 import pytest
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.maintenance.backup_store import open_vault
+from clickloom_workers.maintenance.backup_store import open_backup_store
 from clickloom_workers.reading.inputs import require_escaped_secret
 from tests.workers.reading.samples import impression, lines, read
 
@@ -89,7 +89,7 @@ def test_secret_that_would_end_the_host_is_refused_unshown(tmp_path, secret, mon
     monkeypatch.setattr("pyarrow.fs.FileSystem", None)  # nothing may be contacted
     monkeypatch.setattr("clickloom_workers.maintenance.backup_store.Vault", None)
     url = f"s3://key:{secret}@logs/events"
-    for use in (lambda: read(tmp_path, url), lambda: open_vault(url).__enter__()):
+    for use in (lambda: read(tmp_path, url), lambda: open_backup_store(url).__enter__()):
         with pytest.raises(ClickloomError, match="Percent-encode") as refusal:
             use()
         assert "hun" not in str(refusal.value) and "ter2" not in str(refusal.value)

@@ -41,7 +41,7 @@ def test_rows_with_no_id_at_other_lines_are_refused(make_project, tmp_path, name
         ingest(project, [first])
     with pytest.raises(ClickloomError, match=r"second\.csv has rows with no id.*input\.repeats"):
         ingest(project, [first, second])
-    assert project.manifest().tallies.impressions == (0 if together else 8000)
+    assert project.manifest().event_counts.impressions == (0 if together else 8000)
 
 
 @pytest.mark.parametrize(

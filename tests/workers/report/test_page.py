@@ -90,13 +90,13 @@ def test_output_in_a_missing_folder_is_refused(make_project, tmp_path):
 
 def test_traffic_and_tables_count_what_was_ingested(healthy, monkeypatch):
     shown = events().filter(days(0, 10), ~IS_CLICK)
-    labels, tallies = read_labels(healthy), healthy.manifest().tallies
+    labels, event_counts = read_labels(healthy), healthy.manifest().event_counts
     with open_log(healthy.log) as log:
         timeline, latest = traffic.read_timeline(log), traffic.read_latest(log, labels)
         monkeypatch.setattr(traffic, "_LATEST_ROWS", 1000)
         assert traffic.read_latest(log, labels).impressions == 1000
     assert timeline.impressions.sum() == latest.impressions == len(shown)
-    assert timeline.clicks.sum() == len(latest.delays_s) == tallies.clicks
+    assert timeline.clicks.sum() == len(latest.delays_s) == event_counts.clicks
     assert latest.queries.row(0)[:2] == (QUERY, len(shown.filter(query=QUERY)))
     by_position = shown.group_by("position").agg(pl.len())
     assert dict(by_position.rows()) == dict(latest.positions.drop("clicks").rows())

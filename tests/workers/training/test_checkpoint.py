@@ -44,7 +44,7 @@ def replayed(monkeypatch):
 @pytest.fixture
 def project(early, tmp_path, replayed):
     project = copied(early, tmp_path / "p", SETTINGS)
-    assert replayed(project) == project.manifest().tallies.impressions
+    assert replayed(project) == project.manifest().event_counts.impressions
     return project
 
 
@@ -121,7 +121,7 @@ def damaged(pattern):
 )
 def test_change_behind_the_checkpoint_replays_all_once(project, events, replayed, change):
     project = change(project, events) or project
-    assert replayed(project) >= project.manifest().tallies.impressions
+    assert replayed(project) >= project.manifest().event_counts.impressions
     assert replayed(project) < 300
 
 

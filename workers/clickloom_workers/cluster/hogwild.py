@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from clickloom_featurestore.embedding.matrix import MatrixHelper, MatrixWriter
-from clickloom_featurestore.labels import Stretch
+from clickloom_featurestore.labels import ClickOutage
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
@@ -24,7 +24,7 @@ from clickloom_models.embedding.model import Embedding
 from clickloom_models.jit import Array
 from clickloom_models.text.tokens import MAX_WORD_BYTES, PLACE, Words
 from clickloom_workers.cluster.children import Children
-from clickloom_workers.pipeline.embed import LESSON_COLUMNS, teach
+from clickloom_workers.pipeline.embed import TRAINING_COLUMNS, train_on_rows
 
 _LEAST_ROWS, _MOST_ROWS = 1 << 10, 1 << 16  # in one lesson
 _LESSONS = 4  # for each process in one call, after which all stand still
@@ -35,12 +35,12 @@ _CANDIDATES = "live.candidates"
 class _Lesson(msgspec.Struct):
     first: int
     stop: int
-    unlabelled: tuple[Stretch, ...]
+    unlabelled: tuple[ClickOutage, ...]
 
-    def teach(self, folder: Path, model: MatrixWriter | Embedding) -> None:
+    def train_on_rows(self, folder: Path, model: MatrixWriter | Embedding) -> None:
         with open_log(folder) as log:
-            rows = log.numbered(IMPRESSIONS, self.first, self.stop).select(LESSON_COLUMNS)
-            teach(model, log, rows.collect(), self.unlabelled)
+            rows = log.numbered(IMPRESSIONS, self.first, self.stop).select(TRAINING_COLUMNS)
+            train_on_rows(model, log, rows.collect(), self.unlabelled)
 
 
 class _NewWords(msgspec.Struct):
@@ -84,7 +84,7 @@ def _help(stop: Event, project: Project, lobby: socket.socket) -> None:
                     return
             lesson = msgspec.msgpack.decode(owner.recv_bytes(), type=_Lesson)
             model = _Apprentice(project, owner) if model is None else model
-            lesson.teach(project.log, model)
+            lesson.train_on_rows(project.log, model)
     stop.wait()
 
 
@@ -113,7 +113,7 @@ class Hogwild:
             resources.enter_context(Children(processes, stop, _help, project, door))
             resources.callback(self._dismiss)
 
-    def train(self, stop: int, unlabelled: tuple[Stretch, ...]) -> None:
+    def train(self, stop: int, unlabelled: tuple[ClickOutage, ...]) -> None:
         """Move the matrix's cursor toward row `stop`, by a second's work or so."""
         first = self._matrix.cursor
         stop = min(stop, first + self._processes * _LESSONS * _MOST_ROWS)
@@ -126,7 +126,7 @@ class Hogwild:
             if self._stop.is_set():
                 break
             if self._processes == 1:
-                lessons.popleft().teach(self._log, self._matrix)
+                lessons.popleft().train_on_rows(self._log, self._matrix)
             else:
                 self._serve(lessons)
         self._matrix.cursor = min((lesson.first for lesson in unfinished), default=max(first, stop))

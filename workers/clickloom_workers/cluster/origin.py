@@ -12,8 +12,9 @@ from typing import Any
 import msgspec
 from confluent_kafka import OFFSET_BEGINNING, KafkaError, TopicPartition
 
-from clickloom_featurestore.log.manifest import Manifest, Tallies
+from clickloom_featurestore.log.manifest import EventCounts, Manifest
 from clickloom_featurestore.settings.settings import Settings, differing
+from clickloom_featurestore.storage.atomic_files import STORED_NAMES
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import open_consumer, open_producer, raise_if_final
@@ -24,16 +25,16 @@ PROTOCOL = 1  # of everything on the internal topics
 _log = logging.getLogger(__name__)
 
 
-class Origin(msgspec.Struct):
+class Origin(msgspec.Struct, rename=STORED_NAMES):
     protocol: int
     token: str  # tells this cluster from an earlier one of the same name
     settings: dict[str, Any]
-    tallies: Tallies
+    event_counts: EventCounts
     position: dict[str, Any]  # in the input topics, if an embedded worker read them before
 
 
 def _shared_settings(settings: Settings) -> dict[str, Any]:
-    return settings.shape() | {
+    return settings.fingerprint() | {
         "join.window": settings.join.window.us,
         "join.skew": settings.join.skew.us,
         "kafka.impressions_topic": settings.kafka.impressions_topic,
@@ -59,7 +60,11 @@ def find_origin(settings: Settings, stop: Event, founder: Manifest | None = None
             else:
                 position = founder.sources.get(SOURCE, {})
                 origin = Origin(
-                    PROTOCOL, token_hex(4), _shared_settings(settings), founder.tallies, position
+                    PROTOCOL,
+                    token_hex(4),
+                    _shared_settings(settings),
+                    founder.event_counts,
+                    position,
                 )
                 offer = Outgoing(names.origin, msgspec.json.encode(origin))
                 deliver(open_producer(settings.kafka), [offer], stop)

@@ -38,10 +38,11 @@ class ReplicaSource:
         self._names = names = Names.of(settings)
         member = manifest.sources.get(MEMBERSHIP) or {}
         if member.get("name") != names.cluster:
-            if manifest.tallies != origin.tallies:
+            if manifest.event_counts != origin.event_counts:
                 raise ClickloomError(
-                    f"Cluster {names.cluster} began with {origin.tallies.impressions:,} impressions"
-                    f", and this state is another, with {manifest.tallies.impressions:,}. "
+                    f"Cluster {names.cluster} began with {origin.event_counts.impressions:,} "
+                    f"impressions, and this state is another, with "
+                    f"{manifest.event_counts.impressions:,}. "
                     f"{_RESTORE} To begin a cluster from this state, set a new cluster.name and "
                     "start this host first."
                 )

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from clickloom_featurestore.embedding.feed import MatrixFeed
-from clickloom_featurestore.labels import Stretch
+from clickloom_featurestore.labels import ClickOutage
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
@@ -37,7 +37,7 @@ class _Closed(NamedTuple):
 
     time_us: int = 0
     rows: int = 0
-    unlabelled: tuple[Stretch, ...] = ()
+    unlabelled: tuple[ClickOutage, ...] = ()
 
     def first_open(self, log: Log, cursor: int) -> int:
         for segment in log.manifest.table(IMPRESSIONS).segments:
@@ -65,7 +65,7 @@ class SharedEmbed(Embed):
         resources.enter_context(in_background(stop, self._share))
 
     def learn(self, watermark_us: int) -> None:
-        """Keep the watch for unlabelled stretches, and note how far a leader may train."""
+        """Keep the watch for unlabelled click outages, and note how far a leader may train."""
         closed_us = watermark_us - self._window_us
         if closed_us > 0 and time.monotonic() >= self._watched_s + _EVERY_S:
             with open_log(self._log) as log:

@@ -17,7 +17,7 @@ _SEARCH_ROWS = 500_000
 @dataclass(frozen=True, slots=True)
 class WeightTrial:
     negative_weight: float
-    auc: float  # of `sigmoid_sum` alone, the mean of two folds
+    auc: float  # of `sigmoid_sum` alone, the mean of two flushes
 
 
 def train_methods(split: Split, options: EmbeddingOptions) -> dict[str, Embedding]:
@@ -35,10 +35,10 @@ def train_methods(split: Split, options: EmbeddingOptions) -> dict[str, Embeddin
 
 
 def try_negative_weights(split: Split, options: EmbeddingOptions) -> list[WeightTrial]:
-    """Two-fold cross-validation on a sample of the first half, as in section 5 of Lee and Hu."""
+    """Two-flush cross-validation on a sample of the first half, as in section 5 of Lee and Hu."""
     from clickloom_models.embedding.transformer import search_negative_weight
 
-    every = split.history.log.manifest.tallies.impressions // 2 // _SEARCH_ROWS + 1
+    every = split.history.log.manifest.event_counts.impressions // 2 // _SEARCH_ROWS + 1
     rows = pl.concat(batch.gather_every(every) for batch in split.first_half())
     options = replace(options, method="jiwv" if options.method == "jiwv" else "jmv")
     search = search_negative_weight(rows, rows["clicked"].to_numpy(), options)

@@ -37,7 +37,7 @@ class Split:
     @classmethod
     def of(cls, history: History, labels: Labels) -> "Split":
         log = history.log
-        times = pl.col("time_us").gather_every(log.manifest.tallies.impressions // _TIMES + 1)
+        times = pl.col("time_us").gather_every(log.manifest.event_counts.impressions // _TIMES + 1)
         segments = log.manifest.table(IMPRESSIONS).segments
         parts = [log.scan(IMPRESSIONS, [each]).select(times).collect() for each in segments]
         times_us = np.sort(pl.concat(parts)["time_us"].to_numpy()) if parts else np.empty(0, int)

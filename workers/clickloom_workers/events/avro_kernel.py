@@ -6,7 +6,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 from clickloom_workers.events.json_syntax import CLOSE_OBJECT, COLON, COMMA, NEWLINE, OPEN_OBJECT
 from clickloom_workers.events.json_values import Keys, Use
 from clickloom_workers.events.layouts import Layout
@@ -96,7 +96,7 @@ def _add_leaf(program: Program, type: Any, keys: Keys, want: Want) -> int:
     return program.add(usual.get(f"{kind} {logical}" if logical else kind, _OTHER))
 
 
-@step
+@inline_kernel
 def _is_plain_uuid(data: Array, start: int, stop: int) -> bool:
     plain = stop - start == 36
     for at in range(stop - start):
@@ -105,7 +105,7 @@ def _is_plain_uuid(data: Array, start: int, stop: int) -> bool:
     return plain
 
 
-@step
+@inline_kernel
 def _read_long(data: Array, at: int, stop: int) -> tuple[int, int]:
     number, at = read_varint(data, at, stop)
     return unzigzag(number), at

@@ -10,7 +10,7 @@ import polars as pl
 from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_featurestore.settings.families import hashed_fields, text_fields
 from clickloom_featurestore.settings.settings import Settings
-from clickloom_featurestore.storage.hash_table import CELL
+from clickloom_featurestore.storage.hash_table import ENTRY
 from clickloom_models.jit import Array
 
 # The most that a batch's rows may take once each has its own copy of its text, as later steps give.
@@ -44,8 +44,8 @@ def event_schema(attributes: tuple[str, ...]) -> pl.Schema:
 
 def batch_limit(settings: Settings) -> int:
     """The most events that one commit takes: they must all fit in half of a join table."""
-    cells = settings.join.table_bytes // CELL.itemsize
-    return min(cells // (2 * len(hashed_fields(settings.attributes))), 1 << 16)
+    entries = settings.join.table_bytes // ENTRY.itemsize
+    return min(entries // (2 * len(hashed_fields(settings.attributes))), 1 << 16)
 
 
 def text_bytes(frame: pl.DataFrame) -> Array:

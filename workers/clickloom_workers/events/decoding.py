@@ -13,7 +13,7 @@ from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
 from clickloom_workers.events.batch import REJECT_SCHEMA, Kind, event_schema, text_bytes
 from clickloom_workers.events.faults import Fault, Faults, quoted
-from clickloom_workers.events.layouts import Layout, fold
+from clickloom_workers.events.layouts import Layout, normalize_name
 from clickloom_workers.events.limits import MAX_ADS, MAX_EVENT_BYTES, MAX_POSITION, MAX_TEXT_BYTES
 from clickloom_workers.events.records import Columns, Records
 from clickloom_workers.events.texts import coded, given, hashes, tidy
@@ -121,7 +121,7 @@ class Decoder:
         return Decoded(events, rows.faults, ignored, bool(untyped.any()))
 
     def _type_code(self, text: str) -> int:
-        name = fold(text)
+        name = normalize_name(text)
         return _CODES.get(self._layout.types.get(name, ""), _IGNORED) if name else _UNTYPED
 
     def _tidy(self, columns: Columns, numbers: Array, wanted: Array, faults: Faults) -> None:

@@ -11,7 +11,7 @@ import numpy as np
 from numba.cpython.unsafe.numbers import trailing_zeros
 
 from clickloom_models.hashing import hash_bytes, mix
-from clickloom_models.jit import Array, kernel, load_word, step
+from clickloom_models.jit import Array, inline_kernel, kernel, load_word
 from clickloom_workers.events.limits import MAX_DEPTH, MAX_VALUES
 
 # What a line is.
@@ -43,20 +43,20 @@ _WORD_AT = np.full(256, -1, np.int8)
 _WORD_AT[list(b"tfnNI")] = _, _, _NULL_AT, _, _INFINITY_AT = 0, 5, 11, 16, 20
 
 
-@step
+@inline_kernel
 def byte_at(data: Array, at: int) -> int:
     """With no test for a negative index."""
     return data[np.uint64(at)]
 
 
-@step
+@inline_kernel
 def _marks(word: np.uint64, byte: int) -> np.uint64:
     """Sets the high bit of the word's first byte that equals `byte`, and of none before it."""
     same = word ^ (_ONES * np.uint64(byte))
     return (same - _ONES) & ~same & _HIGHS
 
 
-@step
+@inline_kernel
 def skip_plain(data: Array, at: int) -> int:
     """Where the next quote, backslash or newline is."""
     while at + 8 <= len(data):
@@ -70,7 +70,7 @@ def skip_plain(data: Array, at: int) -> int:
     return at
 
 
-@step
+@inline_kernel
 def _skip_space(data: Array, at: int) -> int:
     byte = byte_at(data, at)
     while byte <= SPACE and byte in (SPACE, _TAB, _RETURN):
@@ -79,14 +79,14 @@ def _skip_space(data: Array, at: int) -> int:
     return at
 
 
-@step
+@inline_kernel
 def _skip_digits(data: Array, at: int) -> int:
     while _ZERO <= byte_at(data, at) <= _NINE:
         at += 1
     return at
 
 
-@step
+@inline_kernel
 def escaped_unit(data: Array, at: int) -> int:
     """The number in the escape \\uXXXX that starts here, or a negative one."""
     if byte_at(data, at) != BACKSLASH or byte_at(data, at + 1) != _U:
@@ -100,7 +100,7 @@ def escaped_unit(data: Array, at: int) -> int:
     return unit
 
 
-@step
+@inline_kernel
 def _skip_text(data: Array, at: int) -> tuple[int, int]:
     """From after the opening quote: where the closing one is, and the text's kind."""
     at, kind = skip_plain(data, at), PLAIN
@@ -117,7 +117,7 @@ def _skip_text(data: Array, at: int) -> tuple[int, int]:
     return at, kind if byte_at(data, at) == QUOTE else _FAULT
 
 
-@step
+@inline_kernel
 def skip_bare(data: Array, at: int) -> tuple[int, int, int]:
     """A number or a word: where it ends, where its text does (7.0 is 7), and its kind."""
     first = at + (byte_at(data, at) == _MINUS)
@@ -147,7 +147,7 @@ def skip_bare(data: Array, at: int) -> tuple[int, int, int]:
     return stop, text_stop, PLAIN
 
 
-@step
+@inline_kernel
 def _is_new(seen: Array, key: np.int64) -> bool:
     for probe in range(16):
         at = (key + probe) & (SEEN_SLOTS - 1)
@@ -159,7 +159,7 @@ def _is_new(seen: Array, key: np.int64) -> bool:
     return True
 
 
-@step
+@inline_kernel
 def _find(known: Array, key: np.int64, first: int) -> int:
     """Keys mostly come in the order in which they were first met."""
     for row in range(first, len(known)):

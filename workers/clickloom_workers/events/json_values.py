@@ -11,7 +11,7 @@ import numpy as np
 import polars as pl
 import pyarrow as pa
 
-from clickloom_models.jit import Array, kernel, load_word, step
+from clickloom_models.jit import Array, inline_kernel, kernel, load_word
 from clickloom_workers.events.json_syntax import (
     BACKSLASH,
     CLOSE_OBJECT,
@@ -154,7 +154,7 @@ def _in_digits(written: str) -> str | None:
     return np.format_float_positional(number, trim="-") if is_exact else f"{number:.16e}"
 
 
-@step
+@inline_kernel
 def _is_entered(nodes: Array, node: int, kind: int) -> bool:
     if kind == OBJECT:
         return nodes[node, HAS_KEYS] != 0
@@ -172,7 +172,7 @@ def _measure(tape: Array, nodes: Array, counts: Array, sizes: Array) -> None:
             sizes[node] = max(sizes[node], _WORD) + size
 
 
-@step
+@inline_kernel
 def _copy(data: Array, start: int, stop: int, out: Array, size: int) -> int:
     at, after = start, size + stop - start
     while at < stop and at + _WORD <= len(data):
@@ -184,7 +184,7 @@ def _copy(data: Array, start: int, stop: int, out: Array, size: int) -> int:
     return after
 
 
-@step
+@inline_kernel
 def _put_utf8(point: int, out: Array, size: int) -> int:
     if point < 0x80:
         out[size] = point
@@ -196,7 +196,7 @@ def _put_utf8(point: int, out: Array, size: int) -> int:
     return size + more + 1
 
 
-@step
+@inline_kernel
 def _put_text(data: Array, at: int, out: Array, size: int, quoted: np.bool_) -> tuple[int, int]:
     """Up to the closing quote. `quoted` text keeps its quotes and line ends escaped."""
     while byte_at(data, at) != QUOTE:
@@ -221,7 +221,7 @@ def _put_text(data: Array, at: int, out: Array, size: int, quoted: np.bool_) -> 
     return at, size
 
 
-@step
+@inline_kernel
 def _put_nested(data: Array, at: int, stop: int, out: Array, size: int) -> int:
     """Spelled one way, whatever its writer's spacing: {"a": [1, "b"]}."""
     while at < stop:

@@ -17,7 +17,7 @@ _OF_AN_AD = ("impression_id", "ad_id", "position", "clicked", *AD_FIELDS)
 Paths = dict[str, tuple[str, ...]]
 
 
-def fold(name: str) -> str:
+def normalize_name(name: str) -> str:
     """What is left of a name without its case and spacing: `Ad ID` and `adId` match `ad_id`."""
     return _SPACING.sub("", unicodedata.normalize("NFKC", name)).casefold()
 
@@ -98,7 +98,7 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
     paths = _overlay(base.paths, {name: mapped[name] for name in names if name in mapped})
     ad_paths = _overlay(base.ad_paths, _within_ads(mapped, paths["ads"]))
     types = {
-        fold(theirs): ours
+        normalize_name(theirs): ours
         for ours, values in settings.input.types.items()
         for theirs in _several(values)
     }
@@ -132,13 +132,13 @@ def _within_ads(mapped: Paths, lists: tuple[str, ...]) -> Paths:
 def _overlay(usual: Paths, mapped: Paths) -> Paths:
     """A usual path stays as a last resort, unless the mapping gives its name another meaning."""
     taken = {
-        fold(name)
+        normalize_name(name)
         for paths in mapped.values()
         for path in paths
         for name in (path, path.partition(".")[0])
     }
     merged = {}
     for name in usual | mapped:
-        rest = tuple(path for path in usual.get(name, ()) if fold(path) not in taken)
+        rest = tuple(path for path in usual.get(name, ()) if normalize_name(path) not in taken)
         merged[name] = () if mapped.get(name) == () else (*mapped.get(name, ()), *rest)
     return merged

@@ -7,7 +7,7 @@ import polars as pl
 
 from clickloom_models.jit import Array
 from clickloom_workers.events.json_values import Keys, Use, Values
-from clickloom_workers.events.layouts import Layout, Paths, fold
+from clickloom_workers.events.layouts import Layout, Paths, normalize_name
 from clickloom_workers.events.records import Columns
 
 Found = dict[str, list[Keys]]
@@ -114,7 +114,9 @@ class NestedFields:
             for keys in choices:
                 is_named = keys[0] == holder
                 text = (
-                    named.get(fold(str(keys[-1]))) if is_named else values.texts.get(within + keys)
+                    named.get(normalize_name(str(keys[-1])))
+                    if is_named
+                    else values.texts.get(within + keys)
                 )
                 if text is not None and text.null_count() < len(text):
                     texts.append(text)
@@ -134,7 +136,7 @@ def _left_of(parts: list[str], keys: Keys) -> Iterator[list[str]]:
         yield parts
     elif keys[0] is not None:
         for used in range(1, len(parts) + 1):
-            if fold(keys[0]) == fold("".join(parts[:used])):
+            if normalize_name(keys[0]) == normalize_name("".join(parts[:used])):
                 yield from _left_of(parts[used:], keys[1:])
 
 
@@ -155,7 +157,9 @@ def _by_name(values: Values, keys: Keys) -> Columns:
     entries = pl.DataFrame({"name": names, "value": texts, "row": _owners(lengths)})
     entries = entries.drop_nulls().sort("name", maintain_order=True)
     for (name,), group in entries.partition_by("name", as_dict=True).items():
-        column = columns.setdefault(fold(name), pl.Series(dtype=pl.String).clear(len(lengths)))
+        column = columns.setdefault(
+            normalize_name(name), pl.Series(dtype=pl.String).clear(len(lengths))
+        )
         column.scatter(group["row"], group["value"])
     return columns
 

@@ -13,7 +13,7 @@ from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from google.protobuf.message import Message
 
-from clickloom_workers.events.layouts import Layout, fold
+from clickloom_workers.events.layouts import Layout, normalize_name
 from clickloom_workers.events.protobuf_kernel import protobuf_kernel
 
 _ROOT = "clickloom-root.proto"
@@ -27,7 +27,7 @@ class ProtobufToJson:
         self._add(_ROOT)
         paths = (*layout.paths.get("position", ()), *layout.ad_paths.get("position", ()))
         from_zero = paths if layout.first_position == 0 else ()
-        self._positions = {fold(path.rpartition(".")[2]) for path in from_zero}
+        self._positions = {normalize_name(path.rpartition(".")[2]) for path in from_zero}
         self._layout = layout
         self._class_of, self._kernel_of = lru_cache(self._find_class), lru_cache(self._make_kernel)
         self._converters: dict[type, Callable[[Any], Any]] = {}
@@ -120,7 +120,7 @@ class ProtobufToJson:
         }
 
     def _is_position(self, field: Any) -> bool:
-        return fold(field.name) in self._positions
+        return normalize_name(field.name) in self._positions
 
 
 def _names_of(enum: Any) -> dict[int, str | None]:

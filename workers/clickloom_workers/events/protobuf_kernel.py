@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from clickloom_models.jit import Array, kernel, step
+from clickloom_models.jit import Array, inline_kernel, kernel
 from clickloom_workers.events.json_syntax import CLOSE_OBJECT, COMMA, NEWLINE, OPEN_OBJECT
 from clickloom_workers.events.json_values import Keys, Use
 from clickloom_workers.events.layouts import Layout
@@ -95,7 +95,7 @@ def protobuf_kernel(
     return program.runner(_transcode)
 
 
-@step
+@inline_kernel
 def _link_of(nodes: Array, links: Array, node: int, number: int, first: int) -> int:
     for link in range(first, nodes[node, STOP_LINK]):
         if links[link, NUMBER] == number:
@@ -103,7 +103,7 @@ def _link_of(nodes: Array, links: Array, node: int, number: int, first: int) -> 
     return DECLINED
 
 
-@step
+@inline_kernel
 def _put_number(
     number: int, nodes: Array, links: Array, node: int, text: Array, out: Array, size: int
 ) -> int:
@@ -120,7 +120,7 @@ def _put_number(
     return put_whole(number, out, size)
 
 
-@step
+@inline_kernel
 def _put_time(data: Array, at: int, stop: int, out: Array, size: int) -> int:
     """Its microseconds. Gives the new size, or DECLINED."""
     seconds = nanos = 0

@@ -10,7 +10,7 @@ from enum import Enum, auto
 import msgspec
 import numpy as np
 
-from clickloom_models.jit import Array, step
+from clickloom_models.jit import Array, inline_kernel
 from clickloom_workers.events.json_syntax import BACKSLASH, QUOTE, byte_at
 from clickloom_workers.events.json_values import Keys, Use
 from clickloom_workers.events.layouts import Layout
@@ -97,13 +97,13 @@ def key_text(name: str) -> bytes:
     return msgspec.json.encode(name) + b":"
 
 
-@step
+@inline_kernel
 def has_room(out: Array, size: int, text: Array, bytes_left: int, lines_left: int) -> bool:
     """For any one key and value, and for the end of each line."""
     return size + len(text) + 2 * bytes_left + _SLACK_BYTES + lines_left < len(out)
 
 
-@step
+@inline_kernel
 def read_varint(data: Array, at: int, stop: int) -> tuple[int, int]:
     """Its 64 bits, and where it ends."""
     number = 0
@@ -117,18 +117,18 @@ def read_varint(data: Array, at: int, stop: int) -> tuple[int, int]:
     return 0, DECLINED
 
 
-@step
+@inline_kernel
 def unzigzag(number: int) -> int:
     return (number >> 1 & 0x7FFF_FFFF_FFFF_FFFF) ^ -(number & 1)
 
 
-@step
+@inline_kernel
 def put_byte(byte: int, out: Array, size: int) -> int:
     out[np.uint64(size)] = byte
     return size + 1
 
 
-@step
+@inline_kernel
 def put_link(links: Array, link: int, text: Array, out: Array, size: int) -> int:
     at, stop = links[link, TEXT_START], links[link, TEXT_STOP]
     while at < stop:
@@ -136,7 +136,7 @@ def put_link(links: Array, link: int, text: Array, out: Array, size: int) -> int
     return size
 
 
-@step
+@inline_kernel
 def put_whole(number: int, out: Array, size: int) -> int:
     if number < 0:
         size = put_byte(_MINUS, out, size)
@@ -148,7 +148,7 @@ def put_whole(number: int, out: Array, size: int) -> int:
     return size + digits
 
 
-@step
+@inline_kernel
 def put_string(data: Array, start: int, stop: int, out: Array, size: int) -> int:
     size = put_byte(QUOTE, out, size)
     for at in range(start, stop):

@@ -6,7 +6,7 @@ from contextlib import closing
 from functools import partial
 from threading import Event
 
-from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.project import Project
 from clickloom_workers.cluster.background import in_background
 from clickloom_workers.cluster.children import Children
@@ -51,7 +51,7 @@ def _run_replica(project: Project, stop: Event, trainers: int) -> None:
     from clickloom_workers.cluster.shared_models import share_models
     from clickloom_workers.maintenance.backup import NoBackupError, restore
     from clickloom_workers.maintenance.migrate import migrate
-    from clickloom_workers.monitoring.heartbeat_writer import open_pulse
+    from clickloom_workers.monitoring.heartbeat_writer import open_heartbeat_writer
     from clickloom_workers.pipeline.pipeline import open_pipeline
 
     if (backup := project.settings.cluster.backup) and not project.manifest().tables:
@@ -68,11 +68,11 @@ def _run_replica(project: Project, stop: Event, trainers: int) -> None:
         embed = partial(SharedEmbed, stop=stop, processes=trainers)
         with (
             closing(ReplicaSource(project.settings, manifest, origin)) as source,
-            open_pulse(project, (names.events, names.matrix, names.models)) as pulse,
+            open_heartbeat_writer(project, (names.events, names.matrix, names.models)) as heartbeat,
             open_pipeline(project, embed=embed) as pipeline,
-            closing(ahead(source.batches(stop))) as batches,
+            closing(prefetched(source.batches(stop))) as batches,
             in_background(stop, share_models, project, stop),
         ):
             for batch in batches:
                 pipeline.process(batch)
-                pulse.beat(pipeline)
+                heartbeat.beat(pipeline)

@@ -7,7 +7,7 @@ from pathlib import Path
 import polars as pl
 
 from clickloom_featurestore.concurrency.forks import fork_safe
-from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.features.history import History, open_history
 from clickloom_featurestore.features.retrieval import learned_until_us
 from clickloom_featurestore.project import Project
@@ -65,7 +65,7 @@ def export(project: Project, path: Path, *, predict: bool = False) -> int:
 
     with (
         open_history(project) as history,
-        closing(ahead(_frames(history, live))) as frames,
+        closing(prefetched(_frames(history, live))) as frames,
         replacing(path) as draft,
     ):
         write(counted(frames), draft)

@@ -6,8 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from clickloom_featurestore.concurrency.prefetch import ahead
-from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.concurrency.prefetch import prefetched
+from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.project import Project
 from clickloom_workers.maintenance.migrate import migrate
@@ -16,7 +16,7 @@ from clickloom_workers.reading.files import FileSource
 
 
 class Ingested(NamedTuple):
-    added: Tallies
+    added: EventCounts
     rejected_by_cause: dict[str, int]
     skipped_files: list[str]
 
@@ -48,7 +48,7 @@ def ingest(
         with (
             files as source,
             open_pipeline(project, source.events) as pipeline,
-            closing(ahead(source)) as batches,
+            closing(prefetched(source)) as batches,
         ):
             for batch in batches:
                 pipeline.process(batch)
@@ -56,5 +56,5 @@ def ingest(
                 done += len(batch.events)
                 on_progress(source.events + 2 * done, 3 * source.events or 1)
             pipeline.close_windows(END_OF_TIME_US)
-        added = pipeline.manifest.tallies.plus(before.tallies, -1)
+        added = pipeline.manifest.event_counts.plus(before.event_counts, -1)
         return Ingested(added, dict(causes.most_common()), list(source.skipped))

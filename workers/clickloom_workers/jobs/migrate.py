@@ -8,6 +8,6 @@ def migrate_project(project: Project) -> tuple[int, int]:
     """Returns the state's format before and after."""
     with project.writer_lock():
         before = project.manifest()
-        if before.shape:  # else there is no state
+        if before.fingerprint:  # else there is no state
             recover(project)
         return before.format, project.manifest().format

@@ -15,7 +15,7 @@ _VERIFIED_BYTES = 16 << 20  # of each part of the state; more would make it slow
 def status(project: Project) -> dict[str, Any]:
     vitals = read_vitals(project, _VERIFIED_BYTES)
     checks, newest_s = run_checks(vitals), vitals.newest_us / 1e6
-    return asdict(vitals.tallies) | {
+    return asdict(vitals.event_counts) | {
         "newest_event": datetime.fromtimestamp(newest_s, UTC) if newest_s else None,
         "model_version": vitals.version,
         "health": verdict(checks)[0],

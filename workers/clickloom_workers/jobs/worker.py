@@ -5,12 +5,12 @@ from contextlib import closing
 from dataclasses import replace
 from threading import Event
 
-from clickloom_featurestore.concurrency.prefetch import cued
-from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.concurrency.prefetch import prefetched_on_request
+from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_featurestore.project import Project
 from clickloom_workers.kafka.source import KafkaSource
 from clickloom_workers.maintenance.migrate import migrate
-from clickloom_workers.monitoring.heartbeat_writer import open_pulse
+from clickloom_workers.monitoring.heartbeat_writer import open_heartbeat_writer
 from clickloom_workers.pipeline.pipeline import MEMBERSHIP, open_pipeline, require_standalone
 
 _REPORT_SECONDS = 5.0
@@ -24,7 +24,7 @@ def run_worker(
     until_caught_up: bool = False,
     reset_offsets: bool = False,
     leave_cluster: bool = False,
-) -> Tallies:
+) -> EventCounts:
     """Consume until `stop` is set, and return what this run added."""
     with project.writer_lock():
         migrate(project)
@@ -33,9 +33,9 @@ def run_worker(
             require_standalone(before)
         with (
             closing(KafkaSource(project.settings, before, format, reset_offsets)) as source,
-            open_pulse(project) as pulse,
+            open_heartbeat_writer(project) as heartbeat,
             open_pipeline(project) as pipeline,
-            closing(cued(source.batches(stop, until_caught_up))) as batches,
+            closing(prefetched_on_request(source.batches(stop, until_caught_up))) as batches,
         ):
             reported_s = time.monotonic()
             for batch, read_next in batches:
@@ -45,9 +45,9 @@ def run_worker(
                 if pipeline.manifest.sources.get(MEMBERSHIP):
                     batch = replace(batch, progress=batch.progress | {MEMBERSHIP: None})
                 pipeline.process(batch, on_joined=read_next)
-                pulse.beat(pipeline)
+                heartbeat.beat(pipeline)
                 if time.monotonic() > reported_s + _REPORT_SECONDS:
                     source.report(pipeline.manifest)
                     reported_s = time.monotonic()
             source.report(pipeline.manifest)
-        return pipeline.manifest.tallies.plus(before.tallies, -1)
+        return pipeline.manifest.event_counts.plus(before.event_counts, -1)

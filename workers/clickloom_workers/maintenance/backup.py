@@ -13,7 +13,13 @@ from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings.settings import differing
 from clickloom_featurestore.storage.damage import DamageError
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.maintenance.backup_store import Entry, Index, Vault, digest_of, open_vault
+from clickloom_workers.maintenance.backup_store import (
+    BackupStore,
+    Entry,
+    Index,
+    digest_of,
+    open_backup_store,
+)
 from clickloom_workers.maintenance.migrate import recover
 from clickloom_workers.maintenance.snapshot import replace_state, snapshot
 from clickloom_workers.maintenance.verify import require_sound
@@ -37,37 +43,37 @@ def backup(project: Project, target: Path | str) -> Copied:
     Damaged state is refused, and what is damaged in `target` is sent again.
     """
     require_sound(project)
-    with open_vault(target) as vault, snapshot(project) as copy:
-        if vault.folder and vault.folder.is_relative_to(project.state):
-            raise ClickloomError(f"{vault.name} is inside the state folder. Choose another place.")
-        manifest, previous = read_manifest(copy.log), _sound_index(vault)
+    with open_backup_store(target) as store, snapshot(project) as copy:
+        if store.folder and store.folder.is_relative_to(project.state):
+            raise ClickloomError(f"{store.name} is inside the state folder. Choose another place.")
+        manifest, previous = read_manifest(copy.log), _sound_index(store)
         log = Log(copy.log, manifest)
         if previous:
-            _require_successor(log, previous, vault.name)
+            _require_successor(log, previous, store.name)
         stop = manifest.table(IMPRESSIONS).stop
         earlier = previous.files if previous else ()
         entries, copied_bytes = _entries(copy.state, earlier), 0
         wanted = {entry.digest for entry in entries} & {entry.digest for entry in earlier}
-        stored = set(filter(vault.get, wanted))
+        stored = set(filter(store.get, wanted))
         for entry in entries:
             if entry.digest not in stored:
-                vault.put(copy.state / entry.path, entry.digest)
+                store.put(copy.state / entry.path, entry.digest)
                 stored.add(entry.digest)
                 copied_bytes += entry.size
-        sizes = vault.sizes()
-        if _sound_index(vault) != previous or any(sizes.get(e.digest) != e.size for e in entries):
+        sizes = store.sizes()
+        if _sound_index(store) != previous or any(sizes.get(e.digest) != e.size for e in entries):
             raise ClickloomError(
-                f"Another backup was written to {vault.name} meanwhile, and stands. "
+                f"Another backup was written to {store.name} meanwhile, and stands. "
                 "Let only one project back up to each place."
             )
         index = Index(
             created=datetime.now(UTC),
-            shape=manifest.shape,
-            impressions=manifest.tallies.impressions,
+            fingerprint=manifest.fingerprint,
+            impressions=manifest.event_counts.impressions,
             last_row=_row(log, stop - 1),
             files=entries,
         )
-        vault.commit(index)
+        store.commit(index)
         return _summary(index, copied_bytes)
 
 
@@ -79,8 +85,8 @@ def restore(project: Project, source: Path | str) -> Copied:
                 f"{project.state} holds state already. Move it away, or restore into a new project."
             )
         copy = Project(scratch, project.settings)
-        with open_vault(source) as vault:
-            index = _download(vault, copy)
+        with open_backup_store(source) as store:
+            index = _download(store, copy)
         recover(copy)
         replace_state(project, copy)
         return _summary(index, sum(entry.size for entry in index.files))
@@ -88,26 +94,26 @@ def restore(project: Project, source: Path | str) -> Copied:
 
 def verify_backup(place: Path | str) -> list[DamageError]:
     """Read every file of a backup, and return those that are missing or changed."""
-    with open_vault(place) as vault:
+    with open_backup_store(place) as store:
         while True:
             try:
-                index = _finished_index(vault)
+                index = _finished_index(store)
             except DamageError as error:
                 return [error]
-            faults = [vault.damage(entry) for entry in index.files if not vault.get(entry.digest)]
-            if not faults or vault.index() == index:  # else a newer backup has taken its place
+            faults = [store.damage(entry) for entry in index.files if not store.get(entry.digest)]
+            if not faults or store.index() == index:  # else a newer backup has taken its place
                 return faults
 
 
-def _sound_index(vault: Vault) -> Index | None:
+def _sound_index(store: BackupStore) -> Index | None:
     with suppress(DamageError):
-        return vault.index()
+        return store.index()
     return None
 
 
 def _require_successor(log: Log, previous: Index, place: str) -> None:
     """A backup gives way only to a later state of its own project, or of a replica."""
-    impressions, last = log.manifest.tallies.impressions, previous.last_row
+    impressions, last = log.manifest.event_counts.impressions, previous.last_row
     remedy = "Choose another place, or delete that backup first."
     if previous.impressions > impressions:
         raise ClickloomError(
@@ -136,20 +142,20 @@ def _entries(state: Path, earlier: tuple[Entry, ...]) -> tuple[Entry, ...]:
     return tuple(entries)
 
 
-def _download(vault: Vault, copy: Project) -> Index:
+def _download(store: BackupStore, copy: Project) -> Index:
     """If a newer backup takes this one's place meanwhile, go on with that."""
     fetched: dict[str, Path] = {}
     while True:
-        index = _usable_index(vault, copy)
+        index = _usable_index(store, copy)
         for entry in index.files:
             if entry.digest not in fetched:
-                if not vault.get(entry.digest, copy.folder / entry.digest):
+                if not store.get(entry.digest, copy.folder / entry.digest):
                     break
                 fetched[entry.digest] = copy.folder / entry.digest
         else:
             break
-        if vault.index() == index:
-            raise vault.damage(entry)
+        if store.index() == index:
+            raise store.damage(entry)
     placed: dict[str, Path] = {}
     for entry in index.files:
         (path := copy.state / entry.path).parent.mkdir(parents=True, exist_ok=True)
@@ -160,17 +166,17 @@ def _download(vault: Vault, copy: Project) -> Index:
     return index
 
 
-def _finished_index(vault: Vault) -> Index:
-    if (index := vault.index()) is None:
-        raise NoBackupError(f"{vault.name} holds no finished backup. Check the place.")
+def _finished_index(store: BackupStore) -> Index:
+    if (index := store.index()) is None:
+        raise NoBackupError(f"{store.name} holds no finished backup. Check the place.")
     return index
 
 
-def _usable_index(vault: Vault, project: Project) -> Index:
-    index = _finished_index(vault)
-    if changed := differing(index.shape, project.settings.shape()):
+def _usable_index(store: BackupStore, project: Project) -> Index:
+    index = _finished_index(store)
+    if changed := differing(index.fingerprint, project.settings.fingerprint()):
         raise ClickloomError(
-            f"The backup in {vault.name} was made with other values of {', '.join(changed)}. "
+            f"The backup in {store.name} was made with other values of {', '.join(changed)}. "
             "Restore with those (its clickloom-backup.json lists them under shape), then change "
             "them and run `clickloom rebuild`."
         )

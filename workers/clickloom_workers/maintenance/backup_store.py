@@ -18,7 +18,12 @@ import pyarrow as pa
 import xxhash
 from pyarrow import fs
 
-from clickloom_featurestore.storage.atomic_files import decode_record, encode_record, sync
+from clickloom_featurestore.storage.atomic_files import (
+    STORED_NAMES,
+    decode_record,
+    encode_record,
+    sync,
+)
 from clickloom_featurestore.storage.damage import DamageError
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.reading.inputs import URL, require_escaped_secret, without_secrets
@@ -38,10 +43,10 @@ class Entry(msgspec.Struct, frozen=True, array_like=True):
     digest: Annotated[str, msgspec.Meta(pattern=rf"\A{_DIGEST}\Z")]
 
 
-class Index(msgspec.Struct, frozen=True, kw_only=True):
+class Index(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
     format: int = FORMAT
     created: datetime
-    shape: dict[str, Any]
+    fingerprint: dict[str, Any]
     impressions: int
     last_row: tuple[int, int] | None = None  # an impression's `seq` and id: whose state this is
     files: tuple[Entry, ...]
@@ -56,7 +61,7 @@ def digest_of(source: IO[bytes], copy: IO[bytes] | None = None) -> str:
     return digest.hexdigest()
 
 
-class Vault:
+class BackupStore:
     def __init__(self, place: str) -> None:
         self.name = without_secrets(place)
         self._store, root = (
@@ -122,12 +127,12 @@ class Vault:
 
 
 @contextmanager
-def open_vault(place: Path | str) -> Iterator[Vault]:
+def open_backup_store(place: Path | str) -> Iterator[BackupStore]:
     """A failure in the block is reported without the credentials that a URL may hold."""
     place = str(place)
     require_escaped_secret(place)
     try:
-        yield Vault(place)
+        yield BackupStore(place)
     except (OSError, pa.ArrowException) as error:
         shown = without_secrets(place)
         raise ClickloomError(

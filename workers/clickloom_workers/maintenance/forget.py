@@ -17,15 +17,15 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.catalogue.entries import USER_SALT, owner_keys
 from clickloom_featurestore.counters.layout import COUNTER, CounterLayout
-from clickloom_featurestore.log.manifest import FORGOTTEN, Tallies
+from clickloom_featurestore.log.manifest import FORGOTTEN, EventCounts
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CATALOGUE_REDO, DEAD_LETTERS, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings.families import AD_FIELDS, text_fields
 from clickloom_featurestore.settings.settings import Settings
-from clickloom_featurestore.storage.disk import Disk, clone_cells
-from clickloom_featurestore.storage.hash_table import CELL
+from clickloom_featurestore.storage.disk import Disk, clone_entries
+from clickloom_featurestore.storage.hash_table import ENTRY
 from clickloom_featurestore.storage.keys import hash_column, hash_fields
 from clickloom_featurestore.storage.sweep import sweep
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
@@ -37,8 +37,8 @@ from clickloom_workers.maintenance.verify import require_sound
 from clickloom_workers.pipeline.dead_letter_users import are_theirs, fingerprints
 from clickloom_workers.pipeline.retention_checkpoint import (
     OWNERS,
-    new_base_name,
-    open_cells,
+    new_checkpoint_name,
+    open_entries,
     open_owners,
     user_families,
     with_checksums,
@@ -72,16 +72,16 @@ def forget(project: Project, user_ids: Sequence[str], *, dry_run: bool = False) 
         snapshot(project) as copy,
     ):
         recover(copy)
-        with LogWriter(copy.log, settings.shape()) as writer:
+        with LogWriter(copy.log, settings.fingerprint()) as writer:
             rows = _strip_impressions(writer, users, settings)
             letters = _drop_dead_letters(writer, fingerprints(users), settings)
-            writer.rewrite(CATALOGUE_REDO, lambda _: True, lambda _: pl.DataFrame())  # all folded
-            older_keys = _erase_from_base(writer, rows, hashes, settings)
+            writer.rewrite(CATALOGUE_REDO, lambda _: True, lambda _: pl.DataFrame())  # all flushed
+            older_keys = _erase_from_checkpoint(writer, rows, hashes, settings)
             people = pl.DataFrame({"time_us": time.time_ns() // 1000, "user": fingerprints(users)})
-            writer.commit({FORGOTTEN: people}, Tallies(), writer.manifest.newest_us, {})
-        with open_cells(copy.counters, settings.counters.memory.bytes) as cells:
-            counters = _erase(cells, rows, older_keys, END_OF_TIME_US, settings)
-        with open_cells(copy.catalogue, settings.join.table_bytes) as profiles:
+            writer.commit({FORGOTTEN: people}, EventCounts(), writer.manifest.newest_us, {})
+        with open_entries(copy.counters, settings.counters.memory.bytes) as entries:
+            counters = _erase(entries, rows, older_keys, END_OF_TIME_US, settings)
+        with open_entries(copy.catalogue, settings.join.table_bytes) as profiles:
             profiles.delete(np.unique(owner_keys(USER_SALT, hashes)))
             profiles.compact()
         for untouched in (copy.matrix, copy.models):
@@ -122,21 +122,23 @@ def _drop_dead_letters(writer: LogWriter, users: Array, settings: Settings) -> i
     return len(found)
 
 
-def _erase_from_base(
+def _erase_from_checkpoint(
     writer: LogWriter, rows: pl.DataFrame, users: Array, settings: Settings
 ) -> Array:
     """Returns their keys that it held. The rows that made those may have left the log."""
     keys = np.zeros(0, np.uint64)
-    if base := writer.manifest.base:
-        folder: Path = writer.folder / new_base_name()
+    if checkpoint := writer.manifest.checkpoint:
+        folder: Path = writer.folder / new_checkpoint_name()
         for part in ("", OWNERS):
-            clone_cells(writer.folder / base.folder / part, folder / part)
+            clone_entries(writer.folder / checkpoint.folder / part, folder / part)
         with open_owners(folder) as owners:
             keys = np.concatenate([keys, *sweep(owners, lambda c, _: np.isin(c["first"], users))])
             owners.compact()
-        with open_cells(folder, settings.counters.memory.bytes) as cells:
-            _erase(cells, rows, keys, base.time_us, settings)
-        writer.amend(base=with_checksums(writer.folder, replace(base, folder=folder.name)))
+        with open_entries(folder, settings.counters.memory.bytes) as entries:
+            _erase(entries, rows, keys, checkpoint.time_us, settings)
+        writer.amend(
+            checkpoint=with_checksums(writer.folder, replace(checkpoint, folder=folder.name))
+        )
     return keys
 
 
@@ -160,23 +162,23 @@ def _erase(disk: Disk, rows: pl.DataFrame, keys: Array, before_us: int, settings
             "clicked": (rows["click_us"] < before_us).fill_null(False).to_numpy()[row],
         }
     )
-    cells = _without(disk.fetch(np.unique(full[family, row])).view(COUNTER), events)
-    left = cells[cells["impressions"] > 0]
-    disk.write(left.view(CELL), disk.position)
-    disk.delete(np.union1d(own, np.setdiff1d(cells["key"], left["key"])))
+    entries = _without(disk.fetch(np.unique(full[family, row])).view(COUNTER), events)
+    left = entries[entries["impressions"] > 0]
+    disk.write(left.view(ENTRY), disk.position)
+    disk.delete(np.union1d(own, np.setdiff1d(entries["key"], left["key"])))
     disk.compact()
     return held
 
 
-def _without(cells: Array, events: pl.DataFrame) -> Array:
+def _without(entries: Array, events: pl.DataFrame) -> Array:
     """The reverse of `coec.count`. Time is in half-lives."""
-    stored = pl.DataFrame({name: cells[name].copy() for name in ("key", "slot", "era")})
+    stored = pl.DataFrame({name: entries[name].copy() for name in ("key", "slot", "era")})
     pairs = stored.with_row_index().join(events, on=("key", "slot"))
     at, weights = pairs["index"].to_numpy(), np.exp2((pairs["time"] - pairs["era"]).to_numpy())
     for name, amounts in (
         ("impressions", weights),
         ("clicks", weights * pairs["clicked"].to_numpy()),
     ):
-        left = cells[name] - np.bincount(at, amounts, len(cells))
-        cells[name] = np.where(left > _ROUNDING * cells[name], left, 0)
-    return cells
+        left = entries[name] - np.bincount(at, amounts, len(entries))
+        entries[name] = np.where(left > _ROUNDING * entries[name], left, 0)
+    return entries

@@ -1,7 +1,7 @@
 """Bringing state of an older format to this version's. Every writer does it as it starts.
 
-Format 2 adds checksums, the stream's time, and the tables that a rebuild of the ledger needs. Each
-step can be repeated, and one commit ends them all, so a kill leaves format 1 or format 2.
+Format 2 adds checksums, the stream's time, and the tables that a rebuild of the join state needs.
+Each step can be repeated, and one commit ends them all, so a kill leaves format 1 or 2.
 """
 
 from contextlib import ExitStack, closing
@@ -11,20 +11,20 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.labels import ensure_labels
-from clickloom_featurestore.log.manifest import FORMAT_VERSION, Tallies
+from clickloom_featurestore.log.manifest import FORMAT_VERSION, EventCounts
 from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.stream_time import StreamClock
 from clickloom_featurestore.log.tables import (
     CATALOGUE,
     DEAD_LETTERS,
     FORGOTTEN,
-    LEDGER_REDO,
+    JOIN_REDO,
     UNJOINED,
     schemas,
 )
 from clickloom_featurestore.log.writer import LogWriter, with_checksum
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_featurestore.storage.sweep import ranges
 from clickloom_workers.pipeline.embed import Embed
 from clickloom_workers.pipeline.join_state import unjoined
@@ -36,7 +36,7 @@ from clickloom_workers.training.health import read_health
 def migrate(project: Project) -> None:
     """The caller holds the writer lock."""
     if (manifest := project.manifest()).format < FORMAT_VERSION:
-        with LogWriter(project.log, manifest.shape) as writer:
+        with LogWriter(project.log, manifest.fingerprint) as writer:
             migrate_log(project, writer)
 
 
@@ -56,13 +56,13 @@ def migrate_log(project: Project, writer: LogWriter) -> None:
     for table in (CATALOGUE, DEAD_LETTERS):  # each has a new column
         writer.rewrite(table, lambda _: True, pl.LazyFrame.collect)
     rows = {FORGOTTEN: _last_forget(project)}
-    if project.ledger.exists():  # a rebuild leaves out a damaged store
+    if project.join_state.exists():  # a rebuild leaves out a damaged store
         rows[UNJOINED] = _unjoined_entries(project, writer)
     if project.catalogue.exists():
         with closing(TextStore(project.catalogue)) as texts:
             texts.put(pl.Series(dtype=pl.String), writer.manifest.table(CATALOGUE).stop)
     writer.amend(format=FORMAT_VERSION)
-    writer.commit(rows, Tallies(), StreamClock(writer.log, project.settings).time_us, {})
+    writer.commit(rows, EventCounts(), StreamClock(writer.log, project.settings).time_us, {})
     for unchecked in project.state.glob("*/filter"):
         unchecked.unlink()
 
@@ -74,7 +74,10 @@ def _add_checksums(writer: LogWriter) -> None:
             segment.check(writer.folder)
         segments = tuple(with_checksum(writer.folder, each) for each in table.segments)
         tables[name] = replace(table, segments=segments)
-    writer.amend(tables=tables, base=manifest.base and with_checksums(writer.folder, manifest.base))
+    writer.amend(
+        tables=tables,
+        checkpoint=manifest.checkpoint and with_checksums(writer.folder, manifest.checkpoint),
+    )
 
 
 def _last_forget(project: Project) -> pl.DataFrame:
@@ -86,8 +89,8 @@ def _last_forget(project: Project) -> pl.DataFrame:
 
 
 def _unjoined_entries(project: Project, writer: LogWriter) -> pl.DataFrame:
-    with CellStore(project.ledger, project.settings.join.table_bytes) as store:
-        redo(store, writer.log, LEDGER_REDO)
-        store.fold()
-        parts = [unjoined(cells) for _, cells, _ in ranges(store.disk)]
+    with EntryStore(project.join_state, project.settings.join.table_bytes) as store:
+        redo(store, writer.log, JOIN_REDO)
+        store.flush()
+        parts = [unjoined(entries) for _, entries, _ in ranges(store.disk)]
     return pl.concat([pl.DataFrame(schema=schemas(())[UNJOINED]), *parts])

@@ -32,7 +32,7 @@ from clickloom_featurestore.settings.families import AD, hashed_fields
 from clickloom_featurestore.settings.settings import Settings, differing
 from clickloom_featurestore.storage.damage import RESTORE, DamageError
 from clickloom_featurestore.storage.keys import hash_fields
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_featurestore.storage.sweep import sweep
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
@@ -40,7 +40,7 @@ from clickloom_models.text.tokens import AdTexts
 from clickloom_workers.maintenance.migrate import migrate_log, recover
 from clickloom_workers.maintenance.repair import (
     derive_ads,
-    derive_ledger,
+    derive_join_state,
     drop_missing_files,
     unusable_parts,
 )
@@ -49,7 +49,11 @@ from clickloom_workers.maintenance.verify import RECORDS, verify
 from clickloom_workers.pipeline.embed import Embed
 from clickloom_workers.pipeline.profiles import profiles_before
 from clickloom_workers.pipeline.recount import Progress, recount
-from clickloom_workers.pipeline.retention_checkpoint import fold_base, key_meanings, open_cells
+from clickloom_workers.pipeline.retention_checkpoint import (
+    family_fingerprints,
+    open_entries,
+    write_checkpoint,
+)
 from clickloom_workers.training.health import trainer_lock
 from clickloom_workers.training.job import train
 
@@ -72,13 +76,13 @@ def rebuild(
 ) -> Rebuilt:
     """All or nothing. What is damaged is made again, if the log can give it.
 
-    The embedding is learned afresh if its shape has changed, or if asked.
+    The embedding is learned afresh if its fingerprint has changed, or if asked.
     """
-    settings, shape = project.settings, project.settings.shape()
+    settings, fingerprint = project.settings, project.settings.fingerprint()
     with project.writer_lock(), ExitStack() as resources:
         old = read_manifest(project.log)
         resources.enter_context(trainer_lock(project))
-        changed = differing(old.shape, shape)
+        changed = differing(old.fingerprint, fingerprint)
         damage = [fault for fault in verify(project) if isinstance(fault, DamageError)]
         if not allow_loss:
             _refuse_losses(old, settings, damage)
@@ -101,7 +105,7 @@ def rebuild(
             shutil.rmtree(copy.matrix)
         fits = not embedding and _only_adds(old, settings)
         model = _rebuild_models(copy, fits, is_hurt[project.models], on_progress)
-        replace_state(project, copy, reshaped=bool(changed))
+        replace_state(project, copy, settings_changed=bool(changed))
         for path in {project.state / name for name in RECORDS} & unusable:
             path.unlink(missing_ok=True)
     return Rebuilt(changed, embedding, model, [str(path) for path in damaged])
@@ -109,32 +113,36 @@ def rebuild(
 
 def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Progress) -> bool:
     """With the stores of the join. Returns whether the embedding was learned afresh."""
-    settings, shape = copy.settings, copy.settings.shape()
+    settings, fingerprint = copy.settings, copy.settings.fingerprint()
     ensure_labels(copy)
-    with LogWriter(copy.log, shape) as writer:
+    with LogWriter(copy.log, fingerprint) as writer:
         drop_missing_files(writer)
-        is_base_usable = old.base and (copy.log / old.base.folder).exists()
-        writer.amend(base=old.base if is_base_usable and not _recounted(old, settings) else None)
+        is_checkpoint_usable = old.checkpoint and (copy.log / old.checkpoint.folder).exists()
+        writer.amend(
+            checkpoint=old.checkpoint
+            if is_checkpoint_usable and not _recounted(old, settings)
+            else None
+        )
         migrate_log(copy, writer)
         time_us = max(StreamClock(writer.log, settings).time_us, old.start_us)
         writer.amend(newest_us=time_us)
         writer.flush()
-        if old.base and writer.manifest.base:
-            families = old.base.families | key_meanings(settings)
-            writer.amend(base=replace(writer.manifest.base, families=families))
-        elif old.base:
-            base = fold_base(History(copy, writer.log), old.base.time_us)
-            writer.amend(base=replace(base, ends=old.base.ends))
-        if shape["attributes"] != old.shape["attributes"]:
+        if old.checkpoint and writer.manifest.checkpoint:
+            families = old.checkpoint.families | family_fingerprints(settings)
+            writer.amend(checkpoint=replace(writer.manifest.checkpoint, families=families))
+        elif old.checkpoint:
+            checkpoint = write_checkpoint(History(copy, writer.log), old.checkpoint.time_us)
+            writer.amend(checkpoint=replace(checkpoint, ends=old.checkpoint.ends))
+        if fingerprint["attributes"] != old.fingerprint["attributes"]:
             writer.rewrite(IMPRESSIONS, lambda _: True, pl.LazyFrame.collect)  # with new columns
         writer.flush()
         # A matrix that has learned from an outlier has left later rows with no similarities.
         embedding |= any(each.trained_until_us > time_us for each in stored_snapshots(copy.matrix))
         if embedding:
             _relearn(copy, writer, on_progress)
-        if not copy.ledger.exists():
-            derive_ledger(copy, writer.log)
-        lacks_profiles = not _begins_with(shape["attributes"], old.shape["attributes"])
+        if not copy.join_state.exists():
+            derive_join_state(copy, writer.log)
+        lacks_profiles = not _begins_with(fingerprint["attributes"], old.fingerprint["attributes"])
         if not copy.catalogue.exists():
             derive_ads(copy, writer.log)
             lacks_profiles = True
@@ -162,7 +170,7 @@ def _begins_with(items: list[str], start: list[str]) -> bool:
 
 def _only_adds(old: Manifest, settings: Settings) -> bool:
     """Whether every counter feature and attribute that a model may use keeps its value."""
-    before, after = old.shape, settings.shape()
+    before, after = old.fingerprint, settings.fingerprint()
     families = after["counters.families"]
     return (
         all(before[key] == after[key] for key in ("counters.half_life", "counters.positions"))
@@ -172,9 +180,11 @@ def _only_adds(old: Manifest, settings: Settings) -> bool:
 
 
 def _recounted(old: Manifest, settings: Settings) -> bool:
-    """Whether the base has cells that these settings would misread."""
-    stored = old.base.families if old.base else {}
-    return any(stored.get(name, each) != each for name, each in key_meanings(settings).items())
+    """Whether the retention checkpoint has entries that these settings would misread."""
+    stored = old.checkpoint.families if old.checkpoint else {}
+    return any(
+        stored.get(name, each) != each for name, each in family_fingerprints(settings).items()
+    )
 
 
 def _refuse_losses(old: Manifest, settings: Settings, damage: list[DamageError]) -> None:
@@ -182,7 +192,7 @@ def _refuse_losses(old: Manifest, settings: Settings, damage: list[DamageError])
         if RESTORE in fault.remedy:
             raise fault
     losses = []
-    attributes = old.shape.get("attributes", ())
+    attributes = old.fingerprint.get("attributes", ())
     if dropped := [name for name in attributes if name not in settings.attributes]:
         losses.append(f"the logged values of {', '.join(dropped)}")
     if _recounted(old, settings):
@@ -219,16 +229,16 @@ def _relearn(copy: Project, writer: LogWriter, on_progress: Progress) -> None:
 
 
 def _recount_profiles(copy: Project, log: Log) -> None:
-    """A profile's cells are numbered by attribute. The ads' entries stay as they are."""
+    """A profile's entries are numbered by attribute. The ads' entries stay as they are."""
     memory, fields = copy.settings.join.table_bytes, hashed_fields(copy.settings.attributes)
     time_us = log.manifest.newest_us
-    with CellStore(copy.catalogue, memory) as store:
+    with EntryStore(copy.catalogue, memory) as store:
         redo(store, log, CATALOGUE_REDO)
-    with open_cells(copy.catalogue, memory) as disk:
+    with open_entries(copy.catalogue, memory) as disk:
         for _ in sweep(disk, profiles_before(copy.log, END_OF_TIME_US)):
             pass
-    with CellStore(copy.catalogue, memory) as store, closing(TextStore(copy.catalogue)) as texts:
-        for rows in log.batches(IMPRESSIONS, 0, len(store.table.cells) // (4 * len(fields))):
+    with EntryStore(copy.catalogue, memory) as store, closing(TextStore(copy.catalogue)) as texts:
+        for rows in log.batches(IMPRESSIONS, 0, len(store.table.entries) // (4 * len(fields))):
             hashes = hash_fields(rows, fields)
             hashes[AD] = 0
             CatalogueWriter(store, texts).resolve(rows, hashes, log, time_us, time_us)

@@ -9,30 +9,30 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.catalogue.writer import CatalogueWriter
-from clickloom_featurestore.log.manifest import Manifest, Segment, Tallies
+from clickloom_featurestore.log.manifest import EventCounts, Manifest, Segment
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import (
     CATALOGUE,
     CATALOGUE_REDO,
     CLICKS,
     IMPRESSIONS,
-    LEDGER_REDO,
+    JOIN_REDO,
     UNJOINED,
 )
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.storage.store import CellStore
-from clickloom_workers.pipeline.join_state import replay_ledger
+from clickloom_featurestore.storage.store import EntryStore
+from clickloom_workers.pipeline.join_state import replay_join_state
 
 
 def unusable_parts(project: Project, manifest: Manifest, damaged: Collection[Path]) -> set[Path]:
     """The damaged files, and the folders that cannot be used without them."""
     needs: dict[Path, tuple[str, ...]] = {
-        project.ledger: (LEDGER_REDO, IMPRESSIONS, CLICKS, UNJOINED),
+        project.join_state: (JOIN_REDO, IMPRESSIONS, CLICKS, UNJOINED),
         project.catalogue: (CATALOGUE_REDO,),
     }
-    if manifest.base:
-        needs[project.log / manifest.base.folder] = ()
+    if manifest.checkpoint:
+        needs[project.log / manifest.checkpoint.folder] = ()
     parts = set(damaged)
     for folder, tables in needs.items():
         files = {project.log / s.file for name in tables for s in manifest.table(name).segments}
@@ -78,22 +78,24 @@ def drop_missing_files(writer: LogWriter) -> None:
     within = pl.any_horizontal(pl.col("time_us").is_between(*span) for span in spans)
     writer.rewrite(UNJOINED, is_near, lambda rows: rows.filter(~within).collect())
     sources = {name: each for name, each in before.sources.items() if name != "files"}
-    writer.amend(tallies=before.tallies.plus(Tallies(impressions, clicks), -1), sources=sources)
+    writer.amend(
+        event_counts=before.event_counts.plus(EventCounts(impressions, clicks), -1), sources=sources
+    )
 
 
-def derive_ledger(project: Project, log: Log) -> None:
-    with CellStore(project.ledger, project.settings.join.table_bytes) as store:
-        replay_ledger(store, log)
-        store.position = log.manifest.ends(LEDGER_REDO)
+def derive_join_state(project: Project, log: Log) -> None:
+    with EntryStore(project.join_state, project.settings.join.table_bytes) as store:
+        replay_join_state(store, log)
+        store.position = log.manifest.ends(JOIN_REDO)
 
 
 def derive_ads(project: Project, log: Log) -> None:
     """The catalogue, but for its profiles."""
     with (
-        CellStore(project.catalogue, project.settings.join.table_bytes) as store,
+        EntryStore(project.catalogue, project.settings.join.table_bytes) as store,
         closing(TextStore(project.catalogue)) as texts,
     ):
-        for changes in log.batches(CATALOGUE, 0, len(store.table.cells) // 32):
+        for changes in log.batches(CATALOGUE, 0, len(store.table.entries) // 32):
             CatalogueWriter(store, texts).replay(changes)
         texts.put(pl.Series(dtype=pl.String), log.manifest.table(CATALOGUE).stop)
         store.position = log.manifest.ends(CATALOGUE_REDO)

@@ -18,7 +18,7 @@ from clickloom_featurestore.log.manifest import (
     write_manifest,
 )
 from clickloom_featurestore.log.reader import open_log
-from clickloom_featurestore.log.tables import CATALOGUE_REDO, LEDGER_REDO
+from clickloom_featurestore.log.tables import CATALOGUE_REDO, JOIN_REDO
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.locks import exclusive
 from clickloom_featurestore.storage.rocks import DATABASE, TEXTS, open_read_only, position_of
@@ -34,7 +34,7 @@ _SMALL_FILES = ("replayed.json", "labels.json", "training/health.json")
 def snapshot(project: Project, without: Collection[Path] = ()) -> Iterator[Project]:
     """One at a time: another waits its turn. The copy lasts as long as the block.
 
-    `without` are files, and folders of stores or of the base, to leave out.
+    `without` are files, and folders of stores or of the retention checkpoint, to leave out.
     """
     finish_swap(project.state)
     if not read_manifest(project.log).tables:
@@ -50,18 +50,18 @@ def snapshot(project: Project, without: Collection[Path] = ()) -> Iterator[Proje
         yield copy
 
 
-def replace_state(project: Project, copy: Project, *, reshaped: bool = False) -> None:
+def replace_state(project: Project, copy: Project, *, settings_changed: bool = False) -> None:
     """Each part that the copy has takes the place of the project's."""
     shutil.rmtree(copy.state / "scratch", ignore_errors=True)
     (copy.state / "swap.lock").unlink(missing_ok=True)
-    swap_in(project.state, copy.state, reshaped=reshaped)
+    swap_in(project.state, copy.state, settings_changed=settings_changed)
 
 
 def _try_copy(project: Project, copy: Project, without: Collection[Path]) -> bool:
     copy.log.mkdir(parents=True)
     with open_log(project.log) as before:
         # 1. What must not be ahead of the manifest.
-        for store in (project.ledger, project.catalogue, project.counters):
+        for store in (project.join_state, project.catalogue, project.counters):
             if (store / DATABASE).exists() and store not in without:
                 clone_database(store / DATABASE, copy.state / store.name / DATABASE)
         _copy_matrix(project.matrix, copy.matrix, without)
@@ -73,8 +73,8 @@ def _try_copy(project: Project, copy: Project, without: Collection[Path]) -> boo
         # 2. The manifest, unless the writer has since trimmed rows that those stores need.
         manifest = read_manifest(project.log)
         if not (
-            manifest.base == before.manifest.base
-            and _can_redo(copy.ledger, manifest, LEDGER_REDO)
+            manifest.checkpoint == before.manifest.checkpoint
+            and _can_redo(copy.join_state, manifest, JOIN_REDO)
             and _can_redo(copy.catalogue, manifest, CATALOGUE_REDO)
         ):
             return False
@@ -82,9 +82,14 @@ def _try_copy(project: Project, copy: Project, without: Collection[Path]) -> boo
             for segment in table.segments:
                 if project.log / segment.file not in without:
                     os.link(project.log / segment.file, copy.log / segment.file)
-        if manifest.base and (base := project.log / manifest.base.folder) not in without:
+        if (
+            manifest.checkpoint
+            and (checkpoint := project.log / manifest.checkpoint.folder) not in without
+        ):
             notes = shutil.ignore_patterns(".*")
-            shutil.copytree(base, copy.log / base.name, copy_function=os.link, ignore=notes)
+            shutil.copytree(
+                checkpoint, copy.log / checkpoint.name, copy_function=os.link, ignore=notes
+            )
         write_manifest(copy.log, manifest)
         (copy.log / READERS_LOCK).touch()
         # 3. The texts, which must not be behind it.

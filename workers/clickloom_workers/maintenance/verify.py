@@ -18,7 +18,7 @@ from clickloom_featurestore.log.manifest import (
     CATALOGUE_REDO,
     CLICKS,
     IMPRESSIONS,
-    LEDGER_REDO,
+    JOIN_REDO,
     READERS_LOCK,
     Manifest,
     read_manifest,
@@ -59,7 +59,7 @@ Fault = DamageError | UnrecoveredError
 # Small files that their writers start afresh. Only the trainer's record is worth a backup.
 RECORDS = ("training/health.json", "replayed.json", "worker.json")
 _TABLES = {
-    "ledger": (LEDGER_REDO,),
+    "ledger": (JOIN_REDO,),
     "catalogue": (CATALOGUE_REDO,),
     "counters": (IMPRESSIONS, CLICKS),
 }
@@ -123,15 +123,15 @@ def _log_parts(project: Project, manifest: Manifest) -> Iterator[_Part]:
         for segment in table.segments:
             check = partial(segment.check, project.log)
             yield _Part(project.log / segment.file, segment.size or 1, check, segment.remedy)
-    if base := manifest.base:
-        for name, (size, checksum) in base.files.items():
-            path = project.log / base.folder / name
+    if checkpoint := manifest.checkpoint:
+        for name, (size, checksum) in checkpoint.files.items():
+            path = project.log / checkpoint.folder / name
             yield _Part(
-                path, size, partial(_check_base_file, path, size, checksum), RESTORE_OR_DROP
+                path, size, partial(_check_checkpoint_file, path, size, checksum), RESTORE_OR_DROP
             )
 
 
-def _check_base_file(path: Path, size: int, checksum: int, whole: bool) -> None:
+def _check_checkpoint_file(path: Path, size: int, checksum: int, whole: bool) -> None:
     check_size(path, size, RESTORE_OR_DROP)
     if whole:
         check_file(path, size, checksum, RESTORE_OR_DROP)
@@ -204,7 +204,7 @@ def _check_position(project: Project, path: Path) -> None:
         require_replayable(path, position, before, *tables)
     except DamageError:
         require_replayable(path, position, after, *tables)
-    if path.parent != project.ledger and is_behind(position, before.ends(*tables)):
+    if path.parent != project.join_state and is_behind(position, before.ends(*tables)):
         folder = shared_folder(project.settings.counters.shared_folder)
         signals = path.with_name(SIGNALS)
         if not (published_table(folder, signals) or is_locked(signals)):

@@ -7,7 +7,7 @@ import msgspec
 from humanfriendly import format_size, format_timespan
 from msgspec.structs import astuple
 
-from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_workers.monitoring.heartbeat import Heartbeat
 from clickloom_workers.monitoring.vitals import Vitals
 from clickloom_workers.runtime.display import moment
@@ -78,12 +78,12 @@ def _is_stale(vitals: Vitals) -> bool:
     return vitals.now_s > vitals.newest_us / 1e6 + _STALE_S
 
 
-def _judged(vitals: Vitals) -> tuple[Tallies, str]:
+def _judged(vitals: Vitals) -> tuple[EventCounts, str]:
     """A long good past must not hide a bad present, so a running worker is judged on its latest."""
     if vitals.worker and _is_running(vitals):
         span = format_timespan(round(vitals.worker.recent_s), max_units=1)
         return vitals.worker.recent, f" in the last {span}"
-    return vitals.tallies, ""
+    return vitals.event_counts, ""
 
 
 def _state(vitals: Vitals) -> _Finding:
@@ -121,9 +121,9 @@ def _worker(vitals: Vitals) -> _Finding:
 
 
 def _events(vitals: Vitals) -> _Finding:
-    tallies, when = _judged(vitals)
-    if tallies.rejected > _MOST_REJECTED * max(records := sum(astuple(tallies)), 0):
-        share = f"{tallies.rejected / max(records, 1):.1%} of records were rejected{when}"
+    event_counts, when = _judged(vitals)
+    if event_counts.rejected > _MOST_REJECTED * max(records := sum(astuple(event_counts)), 0):
+        share = f"{event_counts.rejected / max(records, 1):.1%} of records were rejected{when}"
         return "warning", f"{share}. `clickloom dead-letters` shows why."
     if not vitals.latest_stamp_us:
         return "idle", "None yet. Run `clickloom ingest FILE` or `clickloom worker`."
@@ -146,12 +146,14 @@ def _clicks(vitals: Vitals) -> _Finding:
             f"{outage.impressions:,} impressions since {moment(outage.start_us)}. "
             "Nothing is learned or published until it is back."
         )
-    tallies, when = _judged(vitals)
-    if not (came := tallies.clicks + max(tallies.orphan_clicks, 0) + tallies.late_clicks):
+    event_counts, when = _judged(vitals)
+    if not (
+        came := event_counts.clicks + max(event_counts.orphan_clicks, 0) + event_counts.late_clicks
+    ):
         return "idle", f"None{when or ' yet'}."
-    message = f"{tallies.clicks / came:.1%} joined their impression{when}."
-    if came >= _LEAST_CLICKS and tallies.clicks < _LEAST_JOINED * came:
-        is_late = tallies.late_clicks > tallies.orphan_clicks
+    message = f"{event_counts.clicks / came:.1%} joined their impression{when}."
+    if came >= _LEAST_CLICKS and event_counts.clicks < _LEAST_JOINED * came:
+        is_late = event_counts.late_clicks > event_counts.orphan_clicks
         remedy = "Raise join.window." if is_late else "Check that their ids match."
         return "warning", f"Only {message} {remedy}"
     return "ok", message
@@ -162,7 +164,7 @@ def _model(vitals: Vitals) -> _Finding:
         return "warning", f"Version {vitals.version} is live, and its card cannot be read."
     if (card := vitals.card) is None:
         return (
-            "warning" if vitals.tallies.impressions else "idle",
+            "warning" if vitals.event_counts.impressions else "idle",
             "None yet. Run `clickloom train`.",
         )
     state = "live and pinned" if vitals.pinned else "live"

@@ -38,9 +38,9 @@ def age_metrics(vitals: Vitals) -> Iterator[Metric]:
 
 
 def stream_metrics(vitals: Vitals) -> Iterator[Metric]:
-    tallies, labels = asdict(vitals.tallies), vitals.labels
-    orphans = tallies.pop("orphan_clicks")  # it falls when their impressions come
-    yield _counters("events", "Events read, by what became of them", "outcome", tallies)
+    event_counts, labels = asdict(vitals.event_counts), vitals.labels
+    orphans = event_counts.pop("orphan_clicks")  # it falls when their impressions come
+    yield _counters("events", "Events read, by what became of them", "outcome", event_counts)
     yield _gauge("orphan_clicks", "Clicks whose impression has not come", orphans)
     yield _gauge("newest_event_timestamp_seconds", "Event time", vitals.newest_us / 1e6 or None)
     closed_s = labels.closed_us / 1e6 if labels.closed_us > 0 else None

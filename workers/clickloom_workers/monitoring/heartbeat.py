@@ -4,7 +4,7 @@ from typing import Literal
 
 import msgspec
 
-from clickloom_featurestore.log.manifest import Tallies
+from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.atomic_files import read_hint, write_record
 from clickloom_featurestore.storage.locks import is_locked
@@ -35,7 +35,9 @@ class Heartbeat(msgspec.Struct, frozen=True, kw_only=True):
     transactions_s: dict[str, float] = {}  # how long the oldest has been seen open, by topic
     lost: int = 0  # input messages that a cluster's join workers passed on, and that never came
     tables: dict[str, TableUse] = {}
-    recent: Tallies = msgspec.field(default_factory=Tallies)  # what the last `recent_s` added
+    recent: EventCounts = msgspec.field(
+        default_factory=EventCounts
+    )  # what the last `recent_s` added
     recent_s: float = 0.0
 
 

@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from msgspec.structs import asdict
 
 from clickloom_featurestore.labels import click_outage, read_labels
-from clickloom_featurestore.log.manifest import Manifest, Tallies
+from clickloom_featurestore.log.manifest import EventCounts, Manifest
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.locks import exclusive
 from clickloom_workers.kafka.source import SOURCE, Position
@@ -30,11 +30,11 @@ _BEAT_S = 5.0
 _RECENT_BEATS = 180
 
 
-class Pulse:
+class HeartbeatWriter:
     def __init__(self, project: Project, ends: TopicEnds) -> None:
         self._project, self._ends = project, ends
         self._kafka_fault: str | None = None
-        self._earlier = deque[tuple[float, Tallies]](maxlen=_RECENT_BEATS)
+        self._earlier = deque[tuple[float, EventCounts]](maxlen=_RECENT_BEATS)
         self._began_s, self._in_outage = time.monotonic(), False
         self._offsets: dict[Partition, int] = {}
         self._has_caught_up = False
@@ -48,8 +48,8 @@ class Pulse:
             return
         manifest = pipeline.manifest
         if not self._earlier:
-            self._log_start(manifest.tallies, now_s - self._began_s)
-        self._earlier.append((now_s, manifest.tallies))
+            self._log_start(manifest.event_counts, now_s - self._began_s)
+        self._earlier.append((now_s, manifest.event_counts))
         self._measure_lag(Position.of(manifest.sources.get(SOURCE, {})).offsets, now_s)
         then_s, then = self._earlier[0]
         beat = Heartbeat(
@@ -64,7 +64,7 @@ class Pulse:
                 name: TableUse(store.lookups, store.cold_reads, store.evictions)
                 for name, store in pipeline.stores.items()
             },
-            recent=manifest.tallies.plus(then, -1),
+            recent=manifest.event_counts.plus(then, -1),
             recent_s=now_s - then_s,
         )
         write_heartbeat(self._project, beat)
@@ -81,12 +81,12 @@ class Pulse:
             self._has_caught_up = True
         self._offsets = offsets
 
-    def _log_start(self, tallies: Tallies, seconds: float) -> None:
-        counted = f"with {tallies.impressions:,} impressions counted"
+    def _log_start(self, event_counts: EventCounts, seconds: float) -> None:
+        counted = f"with {event_counts.impressions:,} impressions counted"
         event, message = "started", f"The worker is running, {counted}."
         if self._recovering:
             event, message = "recovered", f"Recovered from an unclean stop, {counted}."
-        log_event(event, message, seconds=round(seconds, 3), **asdict(tallies))
+        log_event(event, message, seconds=round(seconds, 3), **asdict(event_counts))
 
     def _log_outage(self, manifest: Manifest) -> None:
         outage = click_outage(read_labels(self._project), manifest)
@@ -99,13 +99,15 @@ class Pulse:
 
 
 @contextmanager
-def open_pulse(project: Project, internal_topics: Collection[str] = ()) -> Iterator[Pulse]:
+def open_heartbeat_writer(
+    project: Project, internal_topics: Collection[str] = ()
+) -> Iterator[HeartbeatWriter]:
     """The caller holds the writer lock."""
     with (
         exclusive(project.state / LOCK),
         closing(TopicEnds(project.settings.kafka, internal_topics)) as ends,
     ):
-        pulse = Pulse(project, ends)
+        heartbeat = HeartbeatWriter(project, ends)
         write_heartbeat(project, Heartbeat(time_s=time.time(), state="starting"))
-        yield pulse
+        yield heartbeat
         write_heartbeat(project, Heartbeat(time_s=time.time(), state="stopped"))

@@ -15,7 +15,7 @@ def why_unready(vitals: Vitals) -> str | None:
         return "No worker has started here."
     if beat.state != "running":
         return f"The worker's state is {beat.state}."
-    if not vitals.tallies.impressions:
+    if not vitals.event_counts.impressions:
         return "No impressions have been counted."
     if not beat.has_caught_up:
         return "The worker has not caught up with its input since it started."

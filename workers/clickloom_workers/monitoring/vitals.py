@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import msgspec
 
-from clickloom_featurestore.labels import Labels, Stretch, click_outage, read_labels
-from clickloom_featurestore.log.manifest import IMPRESSIONS, Tallies
+from clickloom_featurestore.labels import ClickOutage, Labels, click_outage, read_labels
+from clickloom_featurestore.log.manifest import IMPRESSIONS, EventCounts
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.registry import Card, Registry
 from clickloom_featurestore.storage.damage import DamageError
@@ -19,11 +19,11 @@ from clickloom_workers.training.health import LiveQuality, Run, read_health
 
 class Vitals(msgspec.Struct, frozen=True, kw_only=True):
     now_s: float
-    tallies: Tallies
+    event_counts: EventCounts
     newest_us: int  # the stream's time
     latest_stamp_us: int  # of any impression, even an outlier
     labels: Labels
-    outage: Stretch | None
+    outage: ClickOutage | None
     worker: Heartbeat | None
     version: int | None
     pinned: bool
@@ -46,7 +46,7 @@ def read_vitals(project: Project, most_bytes: int = 0) -> Vitals:
         card = None if version is None else registry.card(version)
     return Vitals(
         now_s=now_s,
-        tallies=manifest.tallies,
+        event_counts=manifest.event_counts,
         newest_us=manifest.newest_us,
         latest_stamp_us=max((s.max_us for s in manifest.table(IMPRESSIONS).segments), default=0),
         labels=labels,

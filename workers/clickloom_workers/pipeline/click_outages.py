@@ -1,4 +1,4 @@
-"""Finding unlabelled stretches: a dead click stream must not pass for ads that nobody likes.
+"""Finding unlabelled click outages: a dead click stream must not pass for ads that nobody likes.
 
 Each minute's clicks are set against the rate of the labelled minutes before it, by a Poisson CUSUM
 (Page, 1954). Evidence adds up over minutes, so one rule serves a busy stream and a quiet one.
@@ -11,7 +11,7 @@ pages can grow or shrink with no alarm, and clicks need not be joined to their p
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.labels import Labels, Stretch, read_labels, write_labels
+from clickloom_featurestore.labels import ClickOutage, Labels, read_labels, write_labels
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
@@ -70,9 +70,9 @@ def _mark(
             start, evidence, peak, since_clicks = now + 1, 0.0, 0.0, 0.0
 
 
-def find_stretches(
+def find_outages(
     minutes: Array, shown: Array, examined: Array, clicks: Array, until_us: int, patience_us: int
-) -> tuple[Stretch, ...]:
+) -> tuple[ClickOutage, ...]:
     """From the totals of each minute that has impressions, in order."""
     shown, examined, clicks = (each.astype(np.float64) for each in (shown, examined, clicks))
     missed = np.full(len(minutes), np.nan)
@@ -96,7 +96,7 @@ def find_stretches(
     edges = np.flatnonzero(np.diff(~np.isnan(missed), prepend=False, append=False))
     # Clicks stop and resume in the middle of a minute, so each neighbour is left out too.
     return tuple(
-        Stretch(
+        ClickOutage(
             int(minutes[start] - 1) * MINUTE_US,
             until_us if stop == len(minutes) else int(minutes[stop - 1] + 2) * MINUTE_US,
             int(shown[start:stop].sum()),
@@ -107,9 +107,9 @@ def find_stretches(
     )
 
 
-def is_labelled(stretches: tuple[Stretch, ...], times_us: Array) -> Array:
-    begun = np.searchsorted([each.start_us for each in stretches], times_us, side="right")
-    ended = np.searchsorted(sorted(each.stop_us for each in stretches), times_us, side="right")
+def is_labelled(outages: tuple[ClickOutage, ...], times_us: Array) -> Array:
+    begun = np.searchsorted([each.start_us for each in outages], times_us, side="right")
+    ended = np.searchsorted(sorted(each.stop_us for each in outages), times_us, side="right")
     return begun == ended
 
 
@@ -124,7 +124,7 @@ class LabelWatch:
         )
 
     def update(self, log: Log, closed_us: int) -> None:
-        """Every stretch is judged afresh, so one whose clicks have turned up is gone."""
+        """Every click outage is judged afresh, so one whose clicks have turned up is gone."""
         stops = {table: log.manifest.table(table).stop for table in self._counted}
         segments = log.manifest.table(IMPRESSIONS).segments
         end_us = max((segment.max_us + 1 for segment in segments), default=0)
@@ -140,8 +140,8 @@ class LabelWatch:
         judged = self._minutes.filter(pl.col("minute") < stop, pl.col(IMPRESSIONS) > 0)
         minutes, shown, examined, clicks = (column.to_numpy() for column in judged)
         patience_us = settings.train.new_normal_after.us
-        stretches = find_stretches(minutes, shown, examined, clicks, until_us, patience_us)
-        self.labels = Labels(closed_us=closed_us, unlabelled=stretches)
+        outages = find_outages(minutes, shown, examined, clicks, until_us, patience_us)
+        self.labels = Labels(closed_us=closed_us, unlabelled=outages)
         write_labels(self._project, self.labels)
 
     def _count(self, log: Log, stops: dict[str, int]) -> None:

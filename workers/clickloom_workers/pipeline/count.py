@@ -16,7 +16,7 @@ from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.signals import shared_folder
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_featurestore.storage.swap import swap_in
 from clickloom_models.jit import Array
 from clickloom_workers.pipeline.outliers import Outliers
@@ -49,19 +49,19 @@ class Store:
         settings, self._project, self._log = project.settings, project, project.log
         self._layout = CounterLayout.of(settings)
         families = len(self._layout.families)
-        self._most_cells = None if most_events is None else most_events * families
+        self._most_entries = None if most_events is None else most_events * families
         self._recent: deque[_Recent] = deque()
         self._spare_bytes = settings.join.table_bytes
         self._keep_us = 2 * settings.join.window.us + settings.join.lateness.us
         self._open()
-        resources.push(lambda *failure: self.cells.__exit__(*failure))
+        resources.push(lambda *failure: self.entries.__exit__(*failure))
         self.recover()
 
     def recover(self) -> None:
         """Catch up with the log, or count it again if the stream's time has gone back."""
         with open_log(self._log) as log:
-            manifest, position = log.manifest, self.cells.position
-            require_replayable(self.cells.disk.path, position, manifest, IMPRESSIONS, CLICKS)
+            manifest, position = log.manifest, self.entries.position
+            require_replayable(self.entries.disk.path, position, manifest, IMPRESSIONS, CLICKS)
             if self._counters.clock_us <= manifest.newest_us:
                 self._advance(manifest.newest_us)
                 for rows in log.batches(IMPRESSIONS, position.get(IMPRESSIONS, 0), _RECOVERY_ROWS):
@@ -71,7 +71,7 @@ class Store:
                 return
         with self._project.scratch() as scratch:
             recount(self._project, scratch / "parts" / self._project.counters.name)
-            self.cells.close()
+            self.entries.close()
             swap_in(self._project.state, scratch / "parts")
         self._open()
         self._time_us = manifest.newest_us
@@ -88,19 +88,19 @@ class Store:
 
     def _open(self) -> None:
         settings = self._project.settings.counters
-        self.cells = CellStore(
+        self.entries = EntryStore(
             self._project.counters,
             settings.memory.bytes,
             shared=shared_folder(settings.shared_folder),
-            most_cells=self._most_cells,
+            most_entries=self._most_entries,
             log_end=self._project.manifest().ends(IMPRESSIONS, CLICKS),
         )
-        self._counters = Counters(self._layout, self.cells)
+        self._counters = Counters(self._layout, self.entries)
         self._outliers = Outliers(self._log, self._steps_of)
 
     def _advance(self, time_us: int) -> None:
         """Move the clock, and count the outliers that it passes."""
-        position, self._time_us = self.cells.position, time_us
+        position, self._time_us = self.entries.position, time_us
         after_us = position.get(_COUNTED_US, self._counters.clock_us)
         if after_us < time_us:
             done, position[_COUNTED_US] = position.get(_RELEASED, 0), after_us
@@ -120,7 +120,7 @@ class Store:
             now = np.flatnonzero(visible_us <= self._time_us)
             steps, seq = steps.take(now), seq[now]
         self._counters.run(steps, table, seq)
-        self.cells.position[table] = stop
+        self.entries.position[table] = stop
 
     def _steps(self, impressions: pl.DataFrame, hashes: Array) -> Steps:
         slots = self._layout.slots(impressions["position"].to_numpy())

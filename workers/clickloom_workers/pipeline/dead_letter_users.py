@@ -13,7 +13,7 @@ from clickloom_featurestore.settings.settings import Settings
 from clickloom_featurestore.storage.keys import hash_column
 from clickloom_models.jit import Array
 from clickloom_workers.events.json_lines import JsonLines
-from clickloom_workers.events.layouts import fold, layout_of
+from clickloom_workers.events.layouts import layout_of, normalize_name
 
 _BINARY = re.compile(rb"[\x00-\x08]")
 _STRING = r'"(?:[^"\\]|\\.)*"?'
@@ -35,7 +35,7 @@ def are_theirs(letters: pl.DataFrame, users: Array, settings: Settings) -> Array
     """
     layout = layout_of(settings)
     paths = layout.paths["user_id"]
-    names = {fold(path.rpartition(".")[2]) for path in (*paths, *_USUAL_NAMES)}
+    names = {normalize_name(path.rpartition(".")[2]) for path in (*paths, *_USUAL_NAMES)}
     records = [record or b"" for record in letters["record"]]
     lines = b"".join(record.replace(b"\n", b" ") + b"\n" for record in records)
     parsed = JsonLines(replace(layout, paths=layout.paths | {"ads": ()})).read(lines)
@@ -54,7 +54,9 @@ def _possible_users(record: bytes, key: bytes, names: set[str]) -> set[str]:
         return _prefixed_strings(record) - {""}
     text = record.decode(errors="replace")
     named = {
-        _unquoted(value) for name, value in _PAIR.findall(text) if fold(name.strip('"')) in names
+        _unquoted(value)
+        for name, value in _PAIR.findall(text)
+        if normalize_name(name.strip('"')) in names
     }
     if named := named - {"", "null"}:
         return named

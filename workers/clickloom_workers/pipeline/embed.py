@@ -6,7 +6,7 @@ import numpy as np
 import polars as pl
 
 from clickloom_featurestore.embedding.matrix import MatrixWriter
-from clickloom_featurestore.labels import Stretch, ensure_labels
+from clickloom_featurestore.labels import ClickOutage, ensure_labels
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
@@ -15,14 +15,17 @@ from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.text.tokens import AdTexts
 from clickloom_workers.pipeline.click_outages import LabelWatch, is_labelled
 
-LESSON_COLUMNS = ("seq", "time_us", "id", "position", "query", "title", "description")
+TRAINING_COLUMNS = ("seq", "time_us", "id", "position", "query", "title", "description")
 _TRAIN_ROWS = 1 << 17
 _SNAPSHOT_EVENT_US = 86_400_000_000  # so that a replay leaves snapshots for history too
 _SNAPSHOT_ROWS = 50_000
 
 
-def teach(
-    model: MatrixWriter | Embedding, log: Log, rows: pl.DataFrame, unlabelled: tuple[Stretch, ...]
+def train_on_rows(
+    model: MatrixWriter | Embedding,
+    log: Log,
+    rows: pl.DataFrame,
+    unlabelled: tuple[ClickOutage, ...],
 ) -> None:
     """Train on impressions of the log whose windows have closed, but for timestamp outliers."""
     times_us = rows["time_us"].to_numpy()
@@ -65,7 +68,7 @@ class Embed:
     def learn(self, watermark_us: int) -> None:
         """Train, in the log's order, up to the first impression whose window is still open.
 
-        Rows in an unlabelled stretch are passed over.
+        Rows in an unlabelled click outage are passed over.
         """
         closed_us = watermark_us - self._window_us
         is_due = closed_us > self._next_us + self._step_us
@@ -95,12 +98,12 @@ class Embed:
         stop = log.stop_after(IMPRESSIONS, first, _TRAIN_ROWS)
         if first >= stop:
             return False
-        rows = log.numbered(IMPRESSIONS, first, stop).select(LESSON_COLUMNS).collect()
+        rows = log.numbered(IMPRESSIONS, first, stop).select(TRAINING_COLUMNS).collect()
         still_open = np.flatnonzero(rows.select(is_open(log, closed_us)).to_series().to_numpy())
         if len(still_open):
             stop, self._next_us = rows.select("seq", "time_us").row(int(still_open[0]))
             rows = rows.head(int(still_open[0]))
-        teach(self._matrix, log, rows, self._watch.labels.unlabelled)
+        train_on_rows(self._matrix, log, rows, self._watch.labels.unlabelled)
         self._matrix.cursor = stop
         return not len(still_open)
 

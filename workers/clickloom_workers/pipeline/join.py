@@ -10,19 +10,19 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.catalogue.writer import CatalogueWriter
-from clickloom_featurestore.log.manifest import Tallies, require_texts
+from clickloom_featurestore.log.manifest import EventCounts, require_texts
 from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.stream_time import StreamClock
-from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_REDO, LEDGER_REDO, UNJOINED
+from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_REDO, JOIN_REDO, UNJOINED
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings.families import hashed_fields, text_fields
 from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.signals import shared_folder
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Kind, rows_of
-from clickloom_workers.pipeline.join_state import Ledger, Window
+from clickloom_workers.pipeline.join_state import JoinState, Window
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,7 +31,7 @@ class Facts:
     hashes: Array  # of the impressions, [field, row]
     clicks: pl.DataFrame
     rest: dict[str, pl.DataFrame]  # the rows of the log's other tables
-    tallies: Tallies
+    event_counts: EventCounts
 
 
 class Join:
@@ -44,34 +44,36 @@ class Join:
         self._fields = hashed_fields(settings.attributes)
         self._columns = ["time_us", "id", "position", *text_fields(settings.attributes)]
         memory, shared = settings.join.table_bytes, shared_folder(settings.counters.shared_folder)
-        cells_each = len(self._fields)  # no event needs more, in either store
-        most_cells = None if most_events is None else most_events * cells_each
+        entries_each = len(self._fields)  # no event needs more, in either store
+        most_entries = None if most_events is None else most_events * entries_each
         self.clock = StreamClock(writer.log, settings)
         self.clock.advance(writer.manifest)
-        self._stores: dict[str, CellStore] = {}
-        resources.callback(self._trim_redo)  # runs once the stores below have folded and closed
-        open_store, ends = partial(CellStore, most_cells=most_cells), writer.manifest.ends
-        ledger = resources.enter_context(
-            open_store(project.ledger, memory, log_end=ends(LEDGER_REDO))
+        self._stores: dict[str, EntryStore] = {}
+        resources.callback(self._trim_redo)  # runs once the stores below have flushed and closed
+        open_store, ends = partial(EntryStore, most_entries=most_entries), writer.manifest.ends
+        join_state = resources.enter_context(
+            open_store(project.join_state, memory, log_end=ends(JOIN_REDO))
         )
         catalogue = resources.enter_context(
             open_store(project.catalogue, memory, shared=shared, log_end=ends(CATALOGUE_REDO))
         )
         texts = resources.enter_context(closing(TextStore(project.catalogue)))
         require_texts(texts.path, texts.position, writer.manifest)
-        self._ledger = Ledger(ledger, Window(-settings.join.skew.us, settings.join.window.us))
+        self._join_state = JoinState(
+            join_state, Window(-settings.join.skew.us, settings.join.window.us)
+        )
         self._catalogue = CatalogueWriter(catalogue, texts)
-        self._stores = {LEDGER_REDO: ledger, CATALOGUE_REDO: catalogue}
+        self._stores = {JOIN_REDO: join_state, CATALOGUE_REDO: catalogue}
         for table, store in self._stores.items():
             redo(store, writer.log, table)
 
     @property
-    def stores(self) -> tuple[CellStore, CellStore]:
-        return self._ledger.store, self._catalogue.store
+    def stores(self) -> tuple[EntryStore, EntryStore]:
+        return self._join_state.store, self._catalogue.store
 
     def join(self, events: pl.DataFrame, horizons_us: Array) -> Facts:
         """Take at most `batch_limit` events."""
-        entered = self._ledger.enter(events, horizons_us)
+        entered = self._join_state.enter(events, horizons_us)
         is_ad = events["kind"].to_numpy() == Kind.AD
         kept = is_ad | (entered.ids != 0)
         shown = events[self._columns]
@@ -93,19 +95,19 @@ class Join:
         rest = {
             CATALOGUE: changes,
             UNJOINED: entered.unjoined,
-            LEDGER_REDO: entered.redo,
+            JOIN_REDO: entered.redo,
             CATALOGUE_REDO: catalogue_redo,
         }
-        tallies = replace(entered.tallies, ads=int(is_ad.sum()))
-        return Facts(shown, hashes, entered.clicks, rest, tallies)
+        event_counts = replace(entered.event_counts, ads=int(is_ad.sum()))
+        return Facts(shown, hashes, entered.clicks, rest, event_counts)
 
     def settle(self) -> None:
         """Call after each commit, and now and then when idle."""
         for table, store in self._stores.items():
             store.position[table] = self._writer.manifest.table(table).stop
-            store.fold_if_due()
+            store.flush_if_due()
         self._trim_redo()
 
     def _trim_redo(self) -> None:
         for table, store in self._stores.items():
-            self._writer.drop_before(table, store.folded_position.get(table, 0))
+            self._writer.drop_before(table, store.flushed_position.get(table, 0))

@@ -2,7 +2,7 @@
 
 Each batch takes these steps. docs/architecture.md has the recovery from a crash after each.
 
-1. Join: the ledger and the catalogue change, in memory.
+1. Join: the join state and the catalogue change, in memory.
 2. Score: similarities come from a matrix trained on earlier commits. A replay waits for it.
 3. Commit: the facts, the join's after-images and the source's position become one manifest.
 4. Store and embed, beside the next batch's join: counters and matrix follow the log.
@@ -18,12 +18,12 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.log.manifest import FORMAT_VERSION, Manifest, Tallies
+from clickloom_featurestore.log.manifest import FORMAT_VERSION, EventCounts, Manifest
 from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CLICKS, DEAD_LETTERS, FORGOTTEN, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.errors import ClickloomError
 from clickloom_models.text.tokens import AdTexts
 from clickloom_workers.events.batch import Batch, batch_limit
@@ -34,7 +34,7 @@ from clickloom_workers.pipeline.join import Join
 from clickloom_workers.pipeline.retention import Retention
 
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
-_LIVE_LESSON_SECONDS = 1.0  # between two, as each has a fixed cost
+_LIVE_TRAINING_SECONDS = 1.0  # between two, as each has a fixed cost
 _MakeEmbed = Callable[[Project, ExitStack], Embed]
 
 MEMBERSHIP = "cluster"  # the source of a replica
@@ -49,7 +49,7 @@ def require_standalone(manifest: Manifest) -> None:
         )
 
 
-class _Lane:
+class _SerialExecutor:
     """A thread with at most one task. A task's failure is raised when the next is given."""
 
     def __init__(self, name: str, resources: ExitStack) -> None:
@@ -76,7 +76,9 @@ class Pipeline:
         if project.manifest().format < FORMAT_VERSION:
             raise ClickloomError(f"{project.state} has an older format. Run `clickloom migrate`.")
         self._limit = batch_limit(project.settings)
-        self._writer = resources.enter_context(LogWriter(project.log, project.settings.shape()))
+        self._writer = resources.enter_context(
+            LogWriter(project.log, project.settings.fingerprint())
+        )
         self._settings = project.settings
         self._forgotten = self._writer.log.scan(FORGOTTEN).collect()["user"].to_numpy()
         self._join = Join(project, self._writer, resources, most_events)
@@ -86,8 +88,11 @@ class Pipeline:
         self._store = Store(project, resources, most_events)
         self._embed = embed(project, resources)
         self._embed.rewind(self.manifest.newest_us)
-        self._storing, self._learning = _Lane("store", resources), _Lane("embed", resources)
-        self._lesson_s = 0.0
+        self._storing, self._learning = (
+            _SerialExecutor("store", resources),
+            _SerialExecutor("embed", resources),
+        )
+        self._train_at_s = 0.0
         self._put_off_us: int | None = None  # a watermark that the embedding has not been given
         self._retention = Retention(project, self._writer, lambda: self.stores, self.drain)
         resources.callback(self._retention.close)
@@ -97,9 +102,9 @@ class Pipeline:
         return self._writer.manifest
 
     @property
-    def stores(self) -> dict[str, CellStore]:
-        ledger, catalogue = self._join.stores
-        return {"ledger": ledger, "catalogue": catalogue, "counters": self._store.cells}
+    def stores(self) -> dict[str, EntryStore]:
+        join_state, catalogue = self._join.stores
+        return {"ledger": join_state, "catalogue": catalogue, "counters": self._store.entries}
 
     def publish(self) -> None:
         """Let readers see each commit from now on."""
@@ -119,14 +124,14 @@ class Pipeline:
         if batch.progress or not batch.is_empty or self._has_time_passed():
             self._commit(batch, events, on_joined)
         else:
-            self._storing.start(self._store.cells.fold_if_due)
+            self._storing.start(self._store.entries.flush_if_due)
             self._join.settle()
         self.close_windows(batch.watermark_us, is_live=batch.is_live)
 
     def close_windows(self, watermark_us: int, *, is_live: bool = False) -> None:
         self._put_off_us = watermark_us
         self._retention.tend()
-        if not (is_live and (self._learning.is_busy or time.monotonic() < self._lesson_s)):
+        if not (is_live and (self._learning.is_busy or time.monotonic() < self._train_at_s)):
             self._learn()
         if watermark_us == END_OF_TIME_US:
             self._retention.tend(wait=True)
@@ -145,7 +150,7 @@ class Pipeline:
     def _learn(self) -> None:
         if self._put_off_us is not None:
             self._learning.start(self._embed.learn, self._put_off_us)
-            self._put_off_us, self._lesson_s = None, time.monotonic() + _LIVE_LESSON_SECONDS
+            self._put_off_us, self._train_at_s = None, time.monotonic() + _LIVE_TRAINING_SECONDS
 
     def _dead_letters(self, rejects: pl.DataFrame) -> pl.DataFrame:
         """Without those of forgotten people, which a source that is read again would bring back."""
@@ -170,10 +175,10 @@ class Pipeline:
             DEAD_LETTERS: self._dead_letters(batch.rejects),
             **facts.rest,
         }
-        aside = Tallies(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)
+        aside = EventCounts(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)
         before_us, time_us = self.manifest.newest_us, self._join.clock.time_us
         on_joined()
-        rows = self._writer.commit(tables, facts.tallies.plus(aside), time_us, batch.progress)
+        rows = self._writer.commit(tables, facts.event_counts.plus(aside), time_us, batch.progress)
         self._join.settle()
         if time_us >= before_us:
             added = rows[IMPRESSIONS], facts.hashes, rows[CLICKS], time_us
@@ -182,7 +187,7 @@ class Pipeline:
             self._storing.wait()
             self._learning.wait()
             self._store.recover()
-            self._store.cells.publish()
+            self._store.entries.publish()
             self._embed.rewind(time_us)
 
 
@@ -190,7 +195,7 @@ class Pipeline:
 def open_pipeline(
     project: Project, most_events: int | None = None, embed: _MakeEmbed = Embed
 ) -> Iterator[Pipeline]:
-    """Recover the state, and fold it on leaving. The caller holds the project's writer lock.
+    """Recover the state, and flush it on leaving. The caller holds the project's writer lock.
 
     `most_events`, if known, keeps a small run from setting up tables of the full size.
     """

@@ -8,7 +8,7 @@ from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.storage.store import CellStore
+from clickloom_featurestore.storage.store import EntryStore
 
 Progress = Callable[[int, int], None]
 
@@ -20,7 +20,7 @@ def recount(project: Project, folder: Path, on_progress: Progress = lambda *_: N
         with history.resume(layout, folder, keep=True) as replay:
             for span in history.spans(layout.fields, stop_us=manifest.newest_us + 1):
                 replay.count(span)
-                on_progress(done := done + len(span.impressions), manifest.tallies.impressions)
-    with CellStore(folder, memory, most_cells=1) as store:
+                on_progress(done := done + len(span.impressions), manifest.event_counts.impressions)
+    with EntryStore(folder, memory, most_entries=1) as store:
         Counters(layout, store).advance_clock(manifest.newest_us)
         store.position = manifest.ends(IMPRESSIONS, CLICKS)

@@ -1,4 +1,4 @@
-"""The base: counters as of the moment where the log's history starts.
+"""The retention checkpoint: counters as of the moment where the log's history starts.
 
     log/base-*/rocksdb   the counters
     log/base-*/owners    for each key made from a user id, that user, so that `forget` can find it
@@ -17,13 +17,13 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.counters.layout import COUNTER, CounterLayout
 from clickloom_featurestore.features.history import History, Span
-from clickloom_featurestore.log.manifest import Base
+from clickloom_featurestore.log.manifest import RetentionCheckpoint
 from clickloom_featurestore.settings.families import USER, hashed_fields
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_featurestore.storage.atomic_files import sync
 from clickloom_featurestore.storage.checksums import checksum_of
-from clickloom_featurestore.storage.disk import Disk, clone_cells
-from clickloom_featurestore.storage.hash_table import CELL
+from clickloom_featurestore.storage.disk import Disk, clone_entries
+from clickloom_featurestore.storage.hash_table import ENTRY
 from clickloom_featurestore.storage.rocks import DATABASE
 from clickloom_featurestore.storage.sweep import IsDead, sweep
 from clickloom_models.coec import FLOOR
@@ -32,12 +32,12 @@ from clickloom_models.jit import Array
 OWNERS = "owners"
 
 
-def new_base_name() -> str:
+def new_checkpoint_name() -> str:
     return f"base-{secrets.token_hex(6)}"
 
 
-def key_meanings(settings: Settings) -> dict[str, list[Any]]:
-    """For each family, all that gives its stored cells their meaning."""
+def family_fingerprints(settings: Settings) -> dict[str, list[Any]]:
+    """For each family, all that gives its stored entries their meaning."""
     counters, order = settings.counters, hashed_fields(settings.attributes)
     return {"*": [counters.half_life.us, *counters.positions]} | {
         name: [(family.half_life or counters.half_life).us, *sorted(family.fields, key=order.index)]
@@ -49,46 +49,48 @@ def user_families(layout: CounterLayout) -> Array:
     return (layout.families["fields"] >> USER & 1).astype(bool)
 
 
-def open_cells(folder: Path, table_bytes: int) -> closing[Disk]:
+def open_entries(folder: Path, table_bytes: int) -> closing[Disk]:
     folder.mkdir(parents=True, exist_ok=True)
     return closing(Disk(folder, table_bytes))
 
 
-def open_owners(base: Path) -> closing[Disk]:
-    return open_cells(base / OWNERS, 0)
+def open_owners(checkpoint: Path) -> closing[Disk]:
+    return open_entries(checkpoint / OWNERS, 0)
 
 
-def fold_base(history: History, time_us: int, pause: Callable[[], None] = lambda: None) -> Base:
-    """Write the base for a later moment. `pause` is called now and then, and may raise."""
-    settings, earlier = history.project.settings, history.log.manifest.base
-    layout, folder = CounterLayout.of(settings), history.log.folder / new_base_name()
+def write_checkpoint(
+    history: History, time_us: int, pause: Callable[[], None] = lambda: None
+) -> RetentionCheckpoint:
+    """Write the checkpoint for a later moment. `pause` is called now and then, and may raise."""
+    settings, earlier = history.project.settings, history.log.manifest.checkpoint
+    layout, folder = CounterLayout.of(settings), history.log.folder / new_checkpoint_name()
     if earlier:
         earlier.check(history.log.folder)
-        clone_cells(history.log.folder / earlier.folder / OWNERS, folder / OWNERS)
+        clone_entries(history.log.folder / earlier.folder / OWNERS, folder / OWNERS)
     with open_owners(folder) as owners:
         with history.resume(layout, folder, keep=True) as replay:
             for span in history.spans(layout.fields, stop_us=time_us):
                 pause()
                 replay.count(span)
-                owners.write(_owner_cells(layout, span), {})
+                owners.write(_owner_entries(layout, span), {})
             replay.now_us = time_us
-        with open_cells(folder, settings.counters.memory.bytes) as cells:
-            for dead in sweep(cells, faded(layout, time_us, history.log.manifest.newest_us)):
+        with open_entries(folder, settings.counters.memory.bytes) as entries:
+            for dead in sweep(entries, faded(layout, time_us, history.log.manifest.newest_us)):
                 pause()
                 owners.delete(dead)
     for path in (folder / DATABASE, folder / OWNERS, folder):
         sync(path)
-    families = (earlier.families if earlier else {}) | key_meanings(settings)
-    return with_checksums(history.log.folder, Base(folder.name, time_us, families))
+    families = (earlier.families if earlier else {}) | family_fingerprints(settings)
+    return with_checksums(history.log.folder, RetentionCheckpoint(folder.name, time_us, families))
 
 
-def with_checksums(log_folder: Path, base: Base) -> Base:
+def with_checksums(log_folder: Path, checkpoint: RetentionCheckpoint) -> RetentionCheckpoint:
     """Of the files that a clone reads. A filter has its own, and can be made again."""
-    folder = log_folder / base.folder
+    folder = log_folder / checkpoint.folder
     paths = (path for name in ("*.sst", "MANIFEST-*", "CURRENT") for path in folder.rglob(name))
     sizes = {path: path.stat().st_size for path in paths}
     files = {p.relative_to(folder).as_posix(): (n, checksum_of(p, n)) for p, n in sizes.items()}
-    return replace(base, files=files)
+    return replace(checkpoint, files=files)
 
 
 def faded(layout: CounterLayout, time_us: int, newest_us: int) -> IsDead:
@@ -96,23 +98,23 @@ def faded(layout: CounterLayout, time_us: int, newest_us: int) -> IsDead:
     half_lives_us = sorted(set(layout.families["half_life_us"].tolist()) - {0.0})
     future_us = 1.1 * newest_us
 
-    def is_dead(cells: Array, starts: Array) -> Array:
-        counters = cells.view(COUNTER)
-        eras, exponents = counters["era"], np.full(len(cells), 64.0)
-        # A cell does not name its family. Take the longest half-life that would not put its era
+    def is_dead(entries: Array, starts: Array) -> Array:
+        counters = entries.view(COUNTER)
+        eras, exponents = counters["era"], np.full(len(entries), 64.0)
+        # An entry does not name its family. Take the longest half-life that would not put its era
         # in the future: that is its own, or one that keeps it longer. Era 0 never decays.
         for half_life_us in half_lives_us:
             fits = (eras > 0) & (eras * half_life_us < future_us)
             exponents[fits] = np.minimum(eras[fits] - time_us / half_life_us, 64)
         left = np.add.reduceat(counters["impressions"] * np.exp2(exponents), starts)
-        return (left < FLOOR) & (cells["key"][starts] != layout.families["salt"][0])
+        return (left < FLOOR) & (entries["key"][starts] != layout.families["salt"][0])
 
     return is_dead
 
 
-def _owner_cells(layout: CounterLayout, span: Span) -> Array:
+def _owner_entries(layout: CounterLayout, span: Span) -> Array:
     keys = layout.keys(span.hashes)[user_families(layout)]
     distinct, places = np.unique(keys, return_index=True)
-    cells = np.zeros(len(distinct), CELL)
-    cells["key"], cells["first"] = distinct, span.hashes[USER][places % max(keys.shape[1], 1)]
-    return cells[distinct != 0]
+    entries = np.zeros(len(distinct), ENTRY)
+    entries["key"], entries["first"] = distinct, span.hashes[USER][places % max(keys.shape[1], 1)]
+    return entries[distinct != 0]

@@ -15,7 +15,7 @@ from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.units import datetime_of
 from clickloom_workers.events.batch import Kind
 from clickloom_workers.events.decoding import POSITION_ZERO
-from clickloom_workers.events.layouts import field_names, fold, layout_of
+from clickloom_workers.events.layouts import field_names, layout_of, normalize_name
 from clickloom_workers.reading import suggestions
 from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.file_reader import FileReader
@@ -135,7 +135,7 @@ class _Survey:
         unknown = {
             value: count
             for value, count in self._types.most_common()
-            if fold(value) and fold(value) not in self._layout.types
+            if normalize_name(value) and normalize_name(value) not in self._layout.types
         }
         return Check(
             files=self._files,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.events.faults import quoted
-from clickloom_workers.events.layouts import Layout, fold
+from clickloom_workers.events.layouts import Layout, normalize_name
 from clickloom_workers.events.limits import MAX_COLUMNS
 
 _DELIMITERS = ",\t;|"
@@ -50,11 +50,11 @@ def find_header(name: str, head: bytes, layout: Layout) -> Header:
 
 
 def _columns_of(names: list[str], layout: Layout) -> dict[str, list[int]]:
-    folded: dict[str, list[int]] = {}
+    normalized: dict[str, list[int]] = {}
     for at, name in enumerate(names):
-        folded.setdefault(fold(name), []).append(at)
+        normalized.setdefault(normalize_name(name), []).append(at)
     found = {
-        field: [at for path in paths for at in folded.get(fold(path), [])]
+        field: [at for path in paths for at in normalized.get(normalize_name(path), [])]
         for field, paths in layout.paths.items()
     }
     return {field: list(dict.fromkeys(at)) for field, at in found.items() if at and field != "ads"}

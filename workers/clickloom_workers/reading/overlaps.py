@@ -63,7 +63,11 @@ class Overlaps:
         return int(repeats_us.max()) if 2 * len(repeats_us) > least else None
 
     def _logged(self, times_us: pl.Series) -> list[pl.DataFrame]:
-        if self._log is None or not self._log.manifest.tallies.impressions or times_us.is_empty():
+        if (
+            self._log is None
+            or not self._log.manifest.event_counts.impressions
+            or times_us.is_empty()
+        ):
             return []
         first_us, last_us = np.percentile(times_us, [0, 100], method="nearest").tolist()
         rows = self._log.between(IMPRESSIONS, first_us, last_us + 1).select("id", *_FIELDS)

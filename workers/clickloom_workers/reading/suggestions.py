@@ -4,7 +4,7 @@ import json
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 
-from clickloom_workers.events.layouts import fold
+from clickloom_workers.events.layouts import normalize_name
 
 # Folded, and the likeliest first.
 _LABELS = ("click", "isclick", "isclicked", "wasclicked")
@@ -69,9 +69,9 @@ def suggest_fields(missing: Collection[str], unused: list[str]) -> dict[str, str
     for field, aliases in _FIELD_NAMES.items():
         matches = (
             name
-            for alias in (fold(field), *aliases.split())
+            for alias in (normalize_name(field), *aliases.split())
             for name in left
-            if alias in (fold(name), fold(name.rpartition(".")[2]))
+            if alias in (normalize_name(name), normalize_name(name.rpartition(".")[2]))
         )
         if field in missing and (match := next(matches, None)):
             found[field] = match
@@ -83,14 +83,16 @@ def suggest_fields(missing: Collection[str], unused: list[str]) -> dict[str, str
 
 def label_in(unused: list[str]) -> str | None:
     """A column that can hardly mean anything but `clicked`."""
-    return next((name for name in unused if fold(name.rpartition(".")[2]) in _LABELS), None)
+    return next(
+        (name for name in unused if normalize_name(name.rpartition(".")[2]) in _LABELS), None
+    )
 
 
 def suggest_types(unknown: Iterable[str]) -> dict[str, list[str]]:
     found: dict[str, list[str]] = {}
     for value in unknown:
         for ours, aliases in _TYPE_NAMES.items():
-            if fold(value) in aliases.split():
+            if normalize_name(value) in aliases.split():
                 found.setdefault(ours, []).append(value)
     return found
 

@@ -43,8 +43,8 @@ def traffic(timeline: Timeline, labels: Labels) -> list[Plot]:
     y = round_axis(0, rates[known].max(initial=0), _percent, "Click rate")
     line = Plot(x, y, _WIDE, 130)
     for plot in (bars, line):
-        for stretch in labels.unlabelled:
-            span, tip = (stretch.start_us, stretch.stop_us), "Clicks are missing here"
+        for outage in labels.unlabelled:
+            span, tip = (outage.start_us, outage.stop_us), "Clicks are missing here"
             plot.box(span, (plot.y.low, plot.y.high), "outage", tip)
     for start_us, count, clicks in zip(starts_us, shown, timeline.clicks, strict=True):
         tip = f"{moment(start_us)}: {count:,.0f} impressions, {clicks:,.0f} clicks"

@@ -11,7 +11,7 @@ from typing import Literal
 import polars as pl
 from confluent_kafka import KafkaError, Message, Producer
 
-from clickloom_featurestore.concurrency.prefetch import ahead
+from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.settings.families import AD_FIELDS
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.simulator.traffic import Chunk, Traffic, clicks_of
@@ -44,7 +44,7 @@ def write_events(
     clicks = 0
     try:
         with opener(path, "wb") as file:
-            for chunk in ahead(market.chunks()):
+            for chunk in prefetched(market.chunks()):
                 if layout == "impressions":
                     records = _impression_records(chunk, truth)
                 else:

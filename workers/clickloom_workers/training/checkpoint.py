@@ -50,7 +50,7 @@ class _Stride(msgspec.Struct, frozen=True):
 
 class _Checkpoint(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    meaning: dict[str, Any] = {}
+    fingerprint: dict[str, Any] = {}
     time_us: int = -END_OF_TIME_US
     digest: int = 0
     file_digests: dict[str, int] = {}  # of log files that lie wholly before the moment
@@ -104,7 +104,7 @@ def _from_checkpoint(history: History, draw: Callable[[_Checkpoint], Sample]) ->
             path = folder / "checkpoint.json"
             saved = decode_record(path.read_bytes(), _Checkpoint, FORMAT, path, "")
             digest, _ = _digest(history.log, saved.time_us, saved.file_digests)
-            if (saved.meaning, saved.digest) == (_meaning(project), digest):
+            if (saved.fingerprint, saved.digest) == (_fingerprint(project), digest):
                 return draw(saved)
             cause = "the settings, or the log before it, have changed"
         except Exception as error:  # RocksDB and zipfile raise no narrower class
@@ -114,9 +114,9 @@ def _from_checkpoint(history: History, draw: Callable[[_Checkpoint], Sample]) ->
     return draw(_Checkpoint())
 
 
-def _meaning(project: Project) -> dict[str, Any]:
+def _fingerprint(project: Project) -> dict[str, Any]:
     settings = project.settings
-    return settings.shape() | {
+    return settings.fingerprint() | {
         "format": [FORMAT, version("clickloom")],
         "features": [*CounterLayout.of(settings).names, *TEXT_FEATURES],
         "counters.prior_clicks": settings.counters.prior_clicks,
@@ -160,7 +160,7 @@ def _moved(history: History, saved: _Checkpoint, plan: Plan, on_progress: Progre
         stride = _Stride(max(saved.time_us, plan.start_us), time_us, rates, tuple(files))
         digest, file_digests = _digest(history.log, time_us, saved.file_digests)
         moved = _Checkpoint(
-            meaning=_meaning(project),
+            fingerprint=_fingerprint(project),
             time_us=time_us,
             digest=digest,
             file_digests=file_digests,

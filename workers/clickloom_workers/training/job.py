@@ -7,7 +7,7 @@ import msgspec
 from msgspec.structs import replace
 
 from clickloom_featurestore.features.history import open_history
-from clickloom_featurestore.labels import Stretch, click_outage, read_labels
+from clickloom_featurestore.labels import ClickOutage, click_outage, read_labels
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.registry import DataRange, Index, Registry
@@ -156,7 +156,7 @@ def _publish(
     return version
 
 
-def _no_clicks(outage: Stretch) -> str:
+def _no_clicks(outage: ClickOutage) -> str:
     expected = f", where {outage.expected_clicks:,.0f} were due" if outage.expected_clicks else ""
     return (
         f"The click stream has died or collapsed: since {moment(outage.start_us)}, "

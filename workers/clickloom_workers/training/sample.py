@@ -14,7 +14,7 @@ import polars as pl
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.history import History, Replay, Replayed
 from clickloom_featurestore.features.views import TEXT_FEATURES
-from clickloom_featurestore.labels import Labels, Stretch
+from clickloom_featurestore.labels import ClickOutage, Labels
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.feature_rows import FeatureRows
@@ -95,7 +95,7 @@ class Plan:
 
     start_us: int
     stop_us: int
-    unlabelled: tuple[Stretch, ...]
+    unlabelled: tuple[ClickOutage, ...]
     rates: tuple[float, ...]  # by stratum: lower positions unclicked and clicked, then the top's
 
     def choose(self, impressions: pl.DataFrame) -> Array:
