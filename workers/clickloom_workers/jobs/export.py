@@ -1,6 +1,6 @@
 """Writing the log with its features, one row an impression."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -10,6 +10,7 @@ from clickloom_featurestore.concurrency.forks import fork_safe
 from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.features.history import History, open_history
 from clickloom_featurestore.features.retrieval import learned_until_us
+from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.registry.registry import Registry
@@ -44,29 +45,55 @@ def _frames(history: History, live: tuple[int, ClickModel] | None) -> Iterator[p
         yield from slices(table, _FRAME_BYTES)
 
 
-@fork_safe
-def export(project: Project, path: Path, *, predict: bool = False) -> int:
-    """Write the kind of file that `path` names, in time order, and return its number of rows.
+def export_frames(
+    project: Project,
+    *,
+    predict: bool = False,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> Generator[pl.DataFrame, None, None]:
+    """The logged impressions with their features, in time order, in at least one frame.
 
     With `predict`, `in_sample` marks the rows whose own or later clicks the model may have seen.
+    `on_progress` is given (rows done, rows in all). Close the generator if you stop early.
     """
-    write, rows = writer_for(path), 0
     live = LiveModel(project.models).current() if predict else None
     if predict and live is None:
         raise ClickloomError("There is no model to predict with. Run `clickloom train` first.")
+    done = 0
+    with open_history(project) as history, closing(prefetched(_frames(history, live))) as frames:
+        table = history.log.manifest.table(IMPRESSIONS)
+        total = table.stop - table.first  # too many, if files still hold rows past retention
+        for frame in frames:
+            yield frame
+            done += len(frame)
+            on_progress(done, total)
+    if not done:
+        raise ClickloomError("There are no impressions yet. Run `clickloom ingest FILE` first.")
+    if done != total:
+        on_progress(done, done)
+
+
+@fork_safe
+def export(
+    project: Project,
+    path: Path,
+    *,
+    predict: bool = False,
+    on_progress: Callable[[int, int], None] = lambda done, total: None,
+) -> int:
+    """Write `export_frames` to the kind of file that `path` names, and return its number of rows.
+
+    In a forked process this runs in a new interpreter, so `on_progress` must pickle there.
+    """
+    write, rows = writer_for(path), 0
 
     def counted(frames: Iterator[pl.DataFrame]) -> Iterator[pl.DataFrame]:
         nonlocal rows
         for frame in frames:
             rows += len(frame)
             yield frame
-        if not rows:
-            raise ClickloomError("There are no impressions yet. Run `clickloom ingest FILE` first.")
 
-    with (
-        open_history(project) as history,
-        closing(prefetched(_frames(history, live))) as frames,
-        replacing(path) as draft,
-    ):
+    frames = export_frames(project, predict=predict, on_progress=on_progress)
+    with closing(frames), replacing(path) as draft:
         write(counted(frames), draft)
     return rows
