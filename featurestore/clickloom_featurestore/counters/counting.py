@@ -138,5 +138,5 @@ class Counters:
                 read,
             )
             if table is not None and seq is not None:
-                self.store.position[table] = int(seq[part][-1]) + 1
+                self.store.advance({table: int(seq[part][-1]) + 1})
         return out

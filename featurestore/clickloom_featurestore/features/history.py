@@ -142,7 +142,7 @@ class History:
                 self, Counters(layout, entries), -END_OF_TIME_US if is_new else counted_us, unseen
             )
             yield replay
-            entries.position["time_us"] = max(replay.now_us, counted_us)
+            entries.advance({"time_us": max(replay.now_us, counted_us)})
 
     def logged(self, choose: Choice | None = None) -> Iterator[Replayed]:
         """The logged impressions in time order, each with its features as of its own time.

@@ -1,6 +1,7 @@
 """The manifest: which files make up the log, and how far each source has been read."""
 
 import os
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -110,12 +111,34 @@ class RetentionCheckpoint(msgspec.Struct, frozen=True):
             check_file(log_folder / self.folder / name, size, checksum, RESTORE_OR_DROP)
 
 
+class ClickOutage(msgspec.Struct, frozen=True):
+    """A time in which far fewer clicks came than expected, so that no row's label is known."""
+
+    start_us: int
+    stop_us: int
+    impressions: int
+    clicks: int
+    expected_clicks: float  # 0 if there has never been a click to expect from
+
+
+class Labels(msgspec.Struct, frozen=True, kw_only=True):
+    closed_us: int = 0  # the label watermark: impressions before it have had their whole window
+    unlabelled: tuple[ClickOutage, ...] = ()
+
+    @property
+    def outage(self) -> ClickOutage | None:
+        """The one that reaches the newest label. `click_outage` says if it is a real one."""
+        return next((each for each in self.unlabelled if each.stop_us >= self.closed_us), None)
+
+
 class Manifest(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
     format: int = FORMAT_VERSION
     fingerprint: dict[str, Any] = {}  # the settings that give the stored values their meaning
     event_counts: EventCounts = msgspec.field(default_factory=EventCounts)
     newest_us: int = 0  # the stream's time: that of the newest event that is not an outlier
-    sources: dict[str, Any] = {}
+    hours: bytes = b""  # the recent traffic that the stream's time is judged by
+    labels: Labels = Labels()
+    sources: dict[str, Any] = {}  # how far each source has been read, in that source's own form
     tables: dict[str, Table] = {}
     horizon: Horizon = Horizon()
     checkpoint: RetentionCheckpoint | None = None
@@ -139,7 +162,7 @@ class Manifest(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_NAMES):
 
 
 def require_replayable(
-    database: Path, position: dict[str, int], log: Manifest, *names: str
+    database: Path, position: Mapping[str, int], log: Manifest, *names: str
 ) -> None:
     """A store whose position in these tables is outside the log cannot be brought up to date."""
     for name in names:
@@ -149,7 +172,7 @@ def require_replayable(
             raise DamageError(database, cause, REBUILD)
 
 
-def require_texts(database: Path, position: dict[str, int], log: Manifest) -> None:
+def require_texts(database: Path, position: Mapping[str, int], log: Manifest) -> None:
     """The catalogue's texts are stored before the commit that logs them, so are never behind."""
     if log.format > 1 and position.get(CATALOGUE, 0) < log.table(CATALOGUE).stop:
         raise DamageError(database, "it lacks texts that the log has", REBUILD)

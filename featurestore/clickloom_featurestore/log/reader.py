@@ -27,12 +27,13 @@ _SAMPLE_EVERY = 256
 class Log:
     folder: Path
     manifest: Manifest
+    checks_content: bool = True  # a checksum costs a read of every column
 
     def scan(self, table: str, segments: Iterable[Segment] | None = None) -> pl.LazyFrame:
         """The table in order of arrival. Each file is checked against its checksum first."""
         chosen = self.manifest.table(table).segments if segments is None else tuple(segments)
         for segment in chosen:
-            segment.check(self.folder)
+            segment.check(self.folder, self.checks_content)
         attributes = tuple(self.manifest.fingerprint.get("attributes", ()))
         schema = pl.Schema({"seq": pl.Int64(), **schemas(attributes)[table]})
         if not chosen:

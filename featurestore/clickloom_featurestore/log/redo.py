@@ -32,4 +32,4 @@ def redo(store: EntryStore, log: Log, table: str) -> None:
     require_replayable(store.disk.path, store.position, log.manifest, table)
     for images in log.batches(table, store.position.get(table, 0), len(store.table.entries) // 32):
         apply_images(store, images)
-        store.position[table] = images["seq"][-1] + 1
+        store.advance({table: images["seq"][-1] + 1})

@@ -6,13 +6,14 @@ order or their source. docs/architecture.md has the rule in words.
 """
 
 import time
+from typing import Self
 
 import numpy as np
-import polars as pl
 
 from clickloom_featurestore.log.manifest import CLICKS, END_OF_TIME_US, IMPRESSIONS, Manifest
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.settings.settings import Settings
+from clickloom_featurestore.storage.keys import hash_column
 from clickloom_models.jit import Array
 
 HOUR_US = 3_600_000_000
@@ -20,8 +21,12 @@ _TOP_POSITIONS = 10  # only these are traffic, so that one long page cannot pass
 _ONE_IN, _FEW = 50, 100  # outliers are at most one impression in 50, and 100 in a quiet stream
 _RUNS = 1000
 _RECOUNT_IMPRESSIONS = 100_000
-# An hour's impressions: how many, the newest one's time, and that of the newest click on any.
-_HOUR = np.dtype([(name, "i8") for name in ("hour", "traffic", "shown_us", "clicked_us")])
+_ONE_USER_SHARE = 10  # an hour in which only one user is seen counts for a tenth of its traffic
+_KEPT_HOURS = 1000  # on each side of the stream's time
+# An hour's impressions: how many, the newest one's time, that of the newest click on any, and the
+# lowest and highest hash of their users.
+_TIMES = [(name, "<i8") for name in ("hour", "traffic", "shown_us", "clicked_us")]
+_HOUR = np.dtype([*_TIMES, ("low_user", "<u8"), ("high_user", "<u8")])
 
 
 def latest_believable_us() -> int:
@@ -63,18 +68,37 @@ def _earliest_next_us(manifest: Manifest) -> int:
 class StreamClock:
     """Knows the log's traffic by the hour. The writer tells it of each row that it adds."""
 
-    def __init__(self, log: Log, settings: Settings) -> None:
+    def __init__(self, manifest: Manifest, settings: Settings) -> None:
         self._max_gap_us = settings.input.max_gap.us
-        self._hours = np.zeros(0, _HOUR)
-        hour, is_top = pl.col("time_us") // HOUR_US, pl.col("position") <= _TOP_POSITIONS
-        shown = log.scan(IMPRESSIONS).group_by(hour=hour).agg(is_top.sum(), pl.max("time_us"))
-        self._add_traffic(*_columns(shown, "time_us", "position"))
-        clicked = log.scan(CLICKS).group_by(hour=hour).agg(pl.max("time_us", "click_us"))
-        self.add_clicks(*_columns(clicked, "time_us", "click_us"))
-        self._take_time(max(log.manifest.start_us, 0))
+        self._hours = np.frombuffer(manifest.hours, _HOUR).copy()
+        self._take_time(manifest.newest_us, is_fixed=True)
 
-    def add_impressions(self, times_us: Array, positions: Array) -> None:
-        self._add_traffic(times_us, positions <= _TOP_POSITIONS)
+    @classmethod
+    def of_log(cls, log: Log, settings: Settings) -> Self:
+        """Afresh, from every row."""
+        clock = cls(Manifest(), settings)
+        for segment in log.manifest.table(IMPRESSIONS).segments:
+            rows = (
+                log.scan(IMPRESSIONS, [segment]).select("time_us", "position", "user_id").collect()
+            )
+            times_us, positions, users = rows
+            clock.add_impressions(times_us.to_numpy(), positions.to_numpy(), hash_column(users))
+        for rows in log.batches(CLICKS, 0, 1 << 20):
+            clock.add_clicks(rows["time_us"].to_numpy(), rows["click_us"].to_numpy())
+        clock._take_time(max(log.manifest.start_us, 0))
+        return clock
+
+    def stored(self) -> bytes:
+        """For `Manifest.hours`."""
+        now = int(np.searchsorted(self._hours["shown_us"], self.shown_us, side="right"))
+        self._hours = self._hours[max(now - _KEPT_HOURS, 0) : now + _KEPT_HOURS]
+        return self._hours.tobytes()
+
+    def add_impressions(self, times_us: Array, positions: Array, users: Array) -> None:
+        rows = self._rows(times_us)
+        np.add.at(self._hours["traffic"], rows, (positions <= _TOP_POSITIONS).astype(np.int64))
+        np.minimum.at(self._hours["low_user"], rows, users)
+        np.maximum.at(self._hours["high_user"], rows, users)
 
     def add_clicks(self, times_us: Array, clicks_us: Array) -> None:
         """`times_us` are their impressions'."""
@@ -85,17 +109,19 @@ class StreamClock:
         """Set `time_us` to what it is with the rows added since this commit, and by the clock."""
         self._take_time(_earliest_next_us(manifest))
 
-    def _take_time(self, earliest_us: int) -> None:
-        hours = self._hours
-        count = count_before_outliers(hours["hour"] * HOUR_US, hours["traffic"], self._max_gap_us)
+    def _take_time(self, earliest_us: int, *, is_fixed: bool = False) -> None:
+        hours, traffic = self._hours, self._hours["traffic"]
+        is_one_user = (hours["low_user"] == hours["high_user"]) & (hours["low_user"] != 0)
+        if 2 * traffic[is_one_user].sum() < traffic.sum():
+            traffic = np.where(is_one_user, -(-traffic // _ONE_USER_SHARE), traffic)
+        starts_us = hours["hour"] * HOUR_US
+        count = 0 if is_fixed else count_before_outliers(starts_us, traffic, self._max_gap_us)
         past = hours[: max(count, np.searchsorted(hours["shown_us"], earliest_us, side="right"))]
         clicks_us = past["clicked_us"][past["clicked_us"] <= latest_believable_us()]
         self.shown_us = int(past["shown_us"].max(initial=0))  # the newest impression's time
+        # The start of the first hour that has outliers.
+        self.waiting_us = int(starts_us[len(past)]) if len(past) < len(hours) else END_OF_TIME_US
         self.time_us = max(self.shown_us, int(clicks_us.max(initial=0)), earliest_us)
-
-    def _add_traffic(self, times_us: Array, traffic: Array) -> None:
-        rows = self._rows(times_us)
-        np.add.at(self._hours["traffic"], rows, traffic.astype(np.int64))
 
     def _rows(self, times_us: Array) -> Array:
         """The place of each time's hour, which is added if it is new, and learns of that time."""
@@ -103,12 +129,8 @@ class StreamClock:
         changes = hours[np.flatnonzero(np.diff(hours, prepend=-1))]  # few, as times mostly rise
         if len(new := np.setdiff1d(changes, known)):
             added = np.zeros(len(new), _HOUR)
-            added["hour"] = new
+            added["hour"], added["low_user"] = new, np.iinfo(np.uint64).max
             self._hours = np.insert(self._hours, np.searchsorted(known, new), added)
         rows = np.searchsorted(self._hours["hour"], hours)
         np.maximum.at(self._hours["shown_us"], rows, times_us)
         return rows
-
-
-def _columns(query: pl.LazyFrame, *names: str) -> list[Array]:
-    return [column.to_numpy() for column in query.select(names).collect(engine="streaming")]

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from types import MappingProxyType
 from typing import Self
 
 import numpy as np
@@ -45,7 +46,7 @@ def _private_memory(size: int) -> Array:
 
 
 class EntryStore:
-    """The owner calls `reserve`, changes the entries it is given, then advances `position`.
+    """The owner calls `reserve`, changes the entries it is given, then calls `advance`.
 
     A flush starts only inside `reserve`, `flush_if_due` and `flush`, and stores `position` with the
     entries. So whenever those are called, the entries must reflect the log exactly up to there.
@@ -74,7 +75,8 @@ class EntryStore:
         self._size = max(min(memory_bytes, needed), MIN_TABLE_BYTES)
         self._shared = SharedMemory(folder, shared) if shared else None
         self.table = Table.over(_private_memory(self._size))
-        self.position = dict(self.disk.position)
+        self._position = dict(self.disk.position)
+        self.position: Mapping[str, int] = MappingProxyType(self._position)
         self.has_slack = False  # the owner keeps up, so a flush may take its time
         self._scratch = scratch
         self._flush_thread = ThreadPoolExecutor(1, "flush")
@@ -119,6 +121,10 @@ class EntryStore:
     @property
     def _is_crowded(self) -> bool:
         return self._dirty_keys > len(self.table.entries) // 4
+
+    def advance(self, position: Mapping[str, int]) -> None:
+        """Record how far the entries now reflect the log. Nothing else changes `position`."""
+        self._position.update(position)
 
     def publish(self) -> None:
         """Move to an empty table that readers can map. Call it once the log has been replayed.

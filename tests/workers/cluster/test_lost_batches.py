@@ -12,8 +12,8 @@ from clickloom_workers.cluster import relay
 from clickloom_workers.cluster.group import reset_group
 from clickloom_workers.cluster.origin import find_origin
 from clickloom_workers.cluster.replica import ReplicaSource
+from clickloom_workers.cluster.replica_state import replica_state
 from clickloom_workers.cluster.topics import ensure_topics
-from clickloom_workers.pipeline.pipeline import MEMBERSHIP
 from tests.conftest import wait_until
 from tests.infra.topics import kafka_settings, produce_lines
 
@@ -49,7 +49,7 @@ def test_replica_counts_what_was_lost_until_the_input_is_read_again(
             wait_until(step)
             with pytest.raises(ClickloomError, match="Stop the other join workers"):
                 reset_group(settings)
-        return sources[MEMBERSHIP]["lost"]
+        return replica_state(Manifest(sources=sources)).lost
 
     send("a")
     assert lost_once_seen("a") == {}

@@ -38,7 +38,11 @@ KINDS = [
     *("log/unjoined-*", "log/forgotten-*", "log/manifest.json"),
     *("log/base-*/rocksdb/*.sst", "log/base-*/owners/rocksdb/MANIFEST-*"),
     *(f"{store}/{name}" for store in STORES for name in ("*.sst", "MANIFEST-*")),
-    *("counters/rocksdb/CURRENT", "counters/key-filter", "ledger/key-filter", "labels.json"),
+    *(
+        "counters/rocksdb/CURRENT",
+        "counters/key-filter",
+        "ledger/key-filter",
+    ),
     *("matrix/*.snapshot", "matrix/snapshots.json", "training/health.json"),
     *("models/index.json", "models/*/card.json", "models/*/model.npz"),
     # No value depends on these.

@@ -110,5 +110,5 @@ def test_minutes_after_the_streams_time_are_neither_closed_nor_judged(make_proje
     feed(project, pl.concat([pages(0, 60, 3, 3), pages(9000, 9010, 3, 0)]))
     with open_log(project.log) as log:
         capped = Log(log.folder, replace(log.manifest, newest_us=newest_us))
-        LabelWatch(project).update(capped, 1 << 62)
-    assert (read_labels(project).closed_us, unlabelled_minutes(project)) == (newest_us + 1, [])
+        labels = LabelWatch(project.settings, log.manifest.labels).update(capped, 1 << 62)
+    assert (labels.closed_us, labels.unlabelled) == (newest_us + 1, ())

@@ -21,9 +21,9 @@ def test_only_a_replay_waits_and_all_is_learned_by_the_end(make_project, market_
     batches = [decoder.decode(lines[first : first + 4000], str, None) for first in (0, 4000, 8000)]
 
     class Slow(Embed):
-        def learn(self, watermark_us):
+        def learn(self, log, labels):
             assert may_learn.wait(180)
-            super().learn(watermark_us)
+            super().learn(log, labels)
 
     def process():
         for batch in batches:

@@ -14,6 +14,7 @@ from clickloom_featurestore.labels import read_labels
 from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.status import status
+from clickloom_workers.maintenance.forget import forget
 from clickloom_workers.maintenance.rebuild import rebuild
 from clickloom_workers.pipeline.pipeline import open_pipeline
 from clickloom_workers.simulator.market import Market
@@ -130,6 +131,7 @@ def test_stream_that_resumes_after_a_pause_is_followed(month, make_project, monk
     )  # so the log is read too
     project, start_ms = make_project(), month[-1]["timestamp"] + 20 * DAY_MS
     later = stamped(month, *(start_ms + 1000 * (second // 3) for second in range(150)))
+    later = [each | {"user_id": f"u{number}"} for number, each in enumerate(later)]
     clicks = [{**each, "type": "click", "timestamp": each["timestamp"] + 9} for each in later[:9]]
     feed(project, month, later[:20] + clicks)
     assert_counters_match(project, Reference(month, project.settings))
@@ -141,7 +143,7 @@ def test_failure_while_outliers_are_counted_counts_each_once(month, make_project
     from clickloom_featurestore.storage.store import EntryStore
 
     project = make_project({"counters.memory": "256KiB"})  # a few rows at a time
-    later = stamped(month, *[month[-1]["timestamp"] + 20 * DAY_MS] * 200)
+    later = stamped(month, *[month[-1]["timestamp"] + 20 * DAY_MS] * 200, user_id=None)
     feed(project, month, later[:50])
     reserve = EntryStore.reserve
 
@@ -206,3 +208,15 @@ def test_shop_that_closes_each_night_counts_the_mornings_first_impression(month,
     events = stamped(month, *days, start_ms + 6 * DAY_MS)
     feed(project := make_project(), events[:-1], events[-1:])
     assert project.manifest().newest_us == events[-1]["timestamp"] * 1000
+
+
+def test_one_user_with_a_wrong_clock_is_an_outlier_for_longer(month, make_project):
+    outliers = stamped(month, *(now_ms() - second * 1000 for second in range(400)), user_id="u")
+    feed(project := make_project(), month, outliers)
+    assert_counters_match(project, Reference(month, project.settings))
+
+
+def test_forgetting_the_user_of_an_outlier_takes_nothing_from_others(month, make_project):
+    feed(project := make_project(), month, stamped(month, now_ms(), user_id="gone"))
+    assert forget(project, ["gone"]).impressions == 1
+    assert_counters_match(project, Reference(month, project.settings), sample=3000)

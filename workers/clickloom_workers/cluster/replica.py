@@ -13,6 +13,7 @@ from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.cluster.envelope import unpack
 from clickloom_workers.cluster.origin import Origin
+from clickloom_workers.cluster.replica_state import ReplicaState, as_progress, replica_state
 from clickloom_workers.cluster.topics import Names
 from clickloom_workers.events.batch import (
     BATCH_BYTES,
@@ -24,7 +25,6 @@ from clickloom_workers.events.batch import (
 from clickloom_workers.kafka.client import open_admin, open_consumer, poll, raise_if_final
 from clickloom_workers.kafka.source import SOURCE, Position
 from clickloom_workers.kafka.topics import TopicWatch
-from clickloom_workers.pipeline.pipeline import MEMBERSHIP
 
 _IDLE_COMMIT_S = 60.0  # or an idle replica's offset would pass out of the topic's retention
 _RESTORE = (
@@ -36,8 +36,8 @@ _RESTORE = (
 class ReplicaSource:
     def __init__(self, settings: Settings, manifest: Manifest, origin: Origin) -> None:
         self._names = names = Names.of(settings)
-        member = manifest.sources.get(MEMBERSHIP) or {}
-        if member.get("name") != names.cluster:
+        member = replica_state(manifest)
+        if member is None or member.name != names.cluster:
             if manifest.event_counts != origin.event_counts:
                 raise ClickloomError(
                     f"Cluster {names.cluster} began with {origin.event_counts.impressions:,} "
@@ -46,14 +46,13 @@ class ReplicaSource:
                     f"{_RESTORE} To begin a cluster from this state, set a new cluster.name and "
                     "start this host first."
                 )
-            member = {}
-        self._offset = member.get("offset", 0)
-        self._lost: dict[str, int] = dict(member.get("lost", {}))  # by input topic and partition
+            member = None
+        self._offset, self._lost = (member.offset, dict(member.lost)) if member else (0, {})
         self._position = Position.of(manifest.sources.get(SOURCE, {}))
         self._limit = batch_limit(settings)
         self._nothing = Batch(pl.DataFrame(schema=event_schema(settings.attributes)))
         self._watermark_us, self._committed_s = 0, -_IDLE_COMMIT_S
-        ids = {names.events: member["id"]} if member else {}
+        ids = {names.events: member.topic_id} if member else {}
         remedy = "Stop every worker, and begin again from one replica under a new cluster.name."
         self._topic = TopicWatch(open_admin(settings.kafka), {names.events}, ids, remedy)
         self._consumer = open_consumer(settings.kafka, f"{names.cluster}.store")
@@ -110,13 +109,8 @@ class ReplicaSource:
         parts, progress = [part for part in parts if not part.is_empty], {}
         if parts or time.monotonic() > self._committed_s + _IDLE_COMMIT_S:
             topic_id, self._committed_s = self._topic.ids[self._names.events], time.monotonic()
-            member: dict[str, Any] = {
-                "name": self._names.cluster,
-                "id": topic_id,
-                "offset": self._offset,
-            }
-            member["lost"] = dict(self._lost)
-            progress = {MEMBERSHIP: member, SOURCE: self._position.stored()}
+            member = ReplicaState(self._names.cluster, topic_id, self._offset, self._lost)
+            progress = as_progress(member) | {SOURCE: self._position.stored()}
         parts = parts or [self._nothing]
         return Batch(
             pl.concat(part.events for part in parts),

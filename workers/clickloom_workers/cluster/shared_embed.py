@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import polars as pl
 
 from clickloom_featurestore.embedding.feed import MatrixFeed
-from clickloom_featurestore.labels import ClickOutage
+from clickloom_featurestore.log.manifest import ClickOutage, Labels
 from clickloom_featurestore.log.reader import Log, open_log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
@@ -54,7 +54,7 @@ class SharedEmbed(Embed):
         """With no `processes` to train in, it only follows."""
         super().__init__(project, resources)
         settings, names, self._stop = project.settings, Names.of(project.settings), stop
-        self._closed, self._watched_s = _Closed(), -_EVERY_S
+        self._project, self._closed = project, _Closed()
         self._topic = resources.enter_context(closing(CompactedTopic(settings, names.matrix, stop)))
         self._feed = MatrixFeed(self._matrix)
         self._hogwild = Hogwild(project, self._matrix, processes, stop, resources)
@@ -64,15 +64,11 @@ class SharedEmbed(Embed):
             self._membership = resources.enter_context(closing(membership))
         resources.enter_context(in_background(stop, self._share))
 
-    def learn(self, watermark_us: int) -> None:
-        """Keep the watch for unlabelled click outages, and note how far a leader may train."""
-        closed_us = watermark_us - self._window_us
-        if closed_us > 0 and time.monotonic() >= self._watched_s + _EVERY_S:
-            with open_log(self._log) as log:
-                self._watch.update(log, closed_us)
-            rows = log.manifest.table(IMPRESSIONS).stop
-            self._closed = _Closed(closed_us, rows, self._watch.labels.unlabelled)
-            self._watched_s = time.monotonic()
+    def learn(self, log: Log, labels: Labels) -> None:
+        """Only record how far a leader may train."""
+        self._closed = _Closed(
+            labels.closed_us, log.manifest.table(IMPRESSIONS).stop, labels.unlabelled
+        )
 
     def rewind(self, time_us: int) -> None:
         """The matrix is the leader's, and may be ahead of this replica's log."""
@@ -110,7 +106,7 @@ class SharedEmbed(Embed):
             cursor = self._matrix.cursor
             if closed_rows <= cursor < self._closed.rows and closed is not self._closed:
                 closed = self._closed
-                with open_log(self._log) as log:
+                with open_log(self._project.log) as log:
                     closed_rows = closed.first_open(log, cursor)
             if cursor < closed_rows:
                 self._hogwild.train(closed_rows, closed.unlabelled)

@@ -10,8 +10,9 @@ from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.project import Project
+from clickloom_workers.cluster.replica_state import require_standalone
 from clickloom_workers.maintenance.migrate import migrate
-from clickloom_workers.pipeline.pipeline import open_pipeline, require_standalone
+from clickloom_workers.pipeline.pipeline import open_pipeline
 from clickloom_workers.reading.files import FileSource
 
 

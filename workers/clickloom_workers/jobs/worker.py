@@ -8,10 +8,11 @@ from threading import Event
 from clickloom_featurestore.concurrency.prefetch import prefetched_on_request
 from clickloom_featurestore.log.manifest import EventCounts
 from clickloom_featurestore.project import Project
+from clickloom_workers.cluster.replica_state import as_progress, replica_state, require_standalone
 from clickloom_workers.kafka.source import KafkaSource
 from clickloom_workers.maintenance.migrate import migrate
 from clickloom_workers.monitoring.heartbeat_writer import open_heartbeat_writer
-from clickloom_workers.pipeline.pipeline import MEMBERSHIP, open_pipeline, require_standalone
+from clickloom_workers.pipeline.pipeline import open_pipeline
 
 _REPORT_SECONDS = 5.0
 
@@ -42,8 +43,8 @@ def run_worker(
                 # Reading beside a live batch's join slows it: both need the interpreter's lock.
                 if not batch.is_live:
                     read_next()
-                if pipeline.manifest.sources.get(MEMBERSHIP):
-                    batch = replace(batch, progress=batch.progress | {MEMBERSHIP: None})
+                if replica_state(pipeline.manifest):
+                    batch = replace(batch, progress=batch.progress | as_progress(None))
                 pipeline.process(batch, on_joined=read_next)
                 heartbeat.beat(pipeline)
                 if time.monotonic() > reported_s + _REPORT_SECONDS:

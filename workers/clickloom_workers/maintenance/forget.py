@@ -18,7 +18,6 @@ from msgspec.structs import replace
 from clickloom_featurestore.catalogue.entries import USER_SALT, owner_keys
 from clickloom_featurestore.counters.layout import COUNTER, CounterLayout
 from clickloom_featurestore.log.manifest import FORGOTTEN, EventCounts
-from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.log.tables import CATALOGUE_REDO, DEAD_LETTERS, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
@@ -80,7 +79,7 @@ def forget(project: Project, user_ids: Sequence[str], *, dry_run: bool = False) 
             people = pl.DataFrame({"time_us": time.time_ns() // 1000, "user": fingerprints(users)})
             writer.commit({FORGOTTEN: people}, EventCounts(), writer.manifest.newest_us, {})
         with open_entries(copy.counters, settings.counters.memory.bytes) as entries:
-            counters = _erase(entries, rows, older_keys, END_OF_TIME_US, settings)
+            counters = _erase(entries, rows, older_keys, writer.manifest.newest_us + 1, settings)
         with open_entries(copy.catalogue, settings.join.table_bytes) as profiles:
             profiles.delete(np.unique(owner_keys(USER_SALT, hashes)))
             profiles.compact()

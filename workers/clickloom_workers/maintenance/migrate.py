@@ -10,7 +10,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from clickloom_featurestore.catalogue.texts import TextStore
-from clickloom_featurestore.labels import ensure_labels
+from clickloom_featurestore.labels import FORMAT_1_FILE, read_labels
 from clickloom_featurestore.log.manifest import FORMAT_VERSION, EventCounts
 from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.stream_time import StreamClock
@@ -44,14 +44,13 @@ def recover(project: Project) -> None:
     """Bring every store up to the log, as a starting writer does, with no shared memory."""
     migrate(project)
     with ExitStack() as resources:
-        Pipeline(project, resources, 1, Embed)
+        Pipeline(project, resources, 1, Embed).settle()
 
 
 def migrate_log(project: Project, writer: LogWriter) -> None:
     """The stores and the matrix convert their own files when they are next opened."""
     if writer.manifest.format == FORMAT_VERSION:
         return
-    ensure_labels(project)
     _add_checksums(writer)
     for table in (CATALOGUE, DEAD_LETTERS):  # each has a new column
         writer.rewrite(table, lambda _: True, pl.LazyFrame.collect)
@@ -61,10 +60,12 @@ def migrate_log(project: Project, writer: LogWriter) -> None:
     if project.catalogue.exists():
         with closing(TextStore(project.catalogue)) as texts:
             texts.put(pl.Series(dtype=pl.String), writer.manifest.table(CATALOGUE).stop)
-    writer.amend(format=FORMAT_VERSION)
-    writer.commit(rows, EventCounts(), StreamClock(writer.log, project.settings).time_us, {})
-    for unchecked in project.state.glob("*/filter"):
-        unchecked.unlink()
+    clock, labels = StreamClock.of_log(writer.log, project.settings), read_labels(project)
+    labels = replace(labels, closed_us=min(labels.closed_us, clock.time_us + 1))
+    writer.amend(format=FORMAT_VERSION, labels=labels, hours=clock.stored())
+    writer.commit(rows, EventCounts(), clock.time_us, {})
+    for replaced in (*project.state.glob("*/filter"), project.state / FORMAT_1_FILE):
+        replaced.unlink(missing_ok=True)
 
 
 def _add_checksums(writer: LogWriter) -> None:

@@ -16,9 +16,8 @@ from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.catalogue.writer import CatalogueWriter
 from clickloom_featurestore.embedding.snapshot_index import stored_snapshots
 from clickloom_featurestore.features.history import History
-from clickloom_featurestore.labels import ensure_labels, read_labels, write_labels
-from clickloom_featurestore.log.manifest import Manifest, read_manifest
-from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
+from clickloom_featurestore.log.manifest import Labels, Manifest, read_manifest
+from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.stream_time import StreamClock
 from clickloom_featurestore.log.tables import (
@@ -46,6 +45,7 @@ from clickloom_workers.maintenance.repair import (
 )
 from clickloom_workers.maintenance.snapshot import replace_state, snapshot
 from clickloom_workers.maintenance.verify import RECORDS, verify
+from clickloom_workers.pipeline.click_outages import LabelWatch
 from clickloom_workers.pipeline.embed import Embed
 from clickloom_workers.pipeline.profiles import profiles_before
 from clickloom_workers.pipeline.recount import Progress, recount
@@ -93,18 +93,14 @@ def rebuild(
         embedding = _rebuild_log(copy, old, embedding, on_progress)
         recount(copy, copy.counters, on_progress)
         recover(copy)
-        is_hurt = {
-            part: any(path.is_relative_to(part) for path in damaged)
-            for part in (project.matrix, project.models, project.state / "labels.json")
-        }
-        if is_hurt[project.matrix] or is_hurt[project.state / "labels.json"]:
-            with ExitStack() as learning:
-                closed_us = read_labels(copy).closed_us or END_OF_TIME_US
-                Embed(copy, learning).learn(closed_us + settings.join.window.us)
+        if any(path.is_relative_to(project.matrix) for path in damaged):
+            with ExitStack() as learning, open_log(copy.log) as log:
+                Embed(copy, learning).learn(log, log.manifest.labels)
         elif not embedding:
             shutil.rmtree(copy.matrix)
         fits = not embedding and _only_adds(old, settings)
-        model = _rebuild_models(copy, fits, is_hurt[project.models], on_progress)
+        is_damaged = any(path.is_relative_to(project.models) for path in damaged)
+        model = _rebuild_models(copy, fits, is_damaged, on_progress)
         replace_state(project, copy, settings_changed=bool(changed))
         for path in {project.state / name for name in RECORDS} & unusable:
             path.unlink(missing_ok=True)
@@ -114,7 +110,6 @@ def rebuild(
 def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Progress) -> bool:
     """With the stores of the join. Returns whether the embedding was learned afresh."""
     settings, fingerprint = copy.settings, copy.settings.fingerprint()
-    ensure_labels(copy)
     with LogWriter(copy.log, fingerprint) as writer:
         drop_missing_files(writer)
         is_checkpoint_usable = old.checkpoint and (copy.log / old.checkpoint.folder).exists()
@@ -124,9 +119,10 @@ def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Pro
             else None
         )
         migrate_log(copy, writer)
-        time_us = max(StreamClock(writer.log, settings).time_us, old.start_us)
-        writer.amend(newest_us=time_us)
-        writer.flush()
+        clock, labels = StreamClock.of_log(writer.log, settings), writer.manifest.labels
+        time_us = max(clock.time_us, old.start_us)
+        labels = replace(labels, closed_us=min(labels.closed_us, time_us + 1))
+        writer.amend(newest_us=time_us, hours=clock.stored(), labels=labels)
         if old.checkpoint and writer.manifest.checkpoint:
             families = old.checkpoint.families | family_fingerprints(settings)
             writer.amend(checkpoint=replace(writer.manifest.checkpoint, families=families))
@@ -151,10 +147,12 @@ def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Pro
     return embedding
 
 
-def _rebuild_models(copy: Project, fits: bool, is_hurt: bool, on_progress: Progress) -> str | None:
+def _rebuild_models(
+    copy: Project, fits: bool, is_damaged: bool, on_progress: Progress
+) -> str | None:
     """Train a new model if the live one no longer `fits` the features, or was damaged."""
     registry = Registry(copy.models)
-    if is_hurt:
+    if is_damaged:
         registry.repair()
     elif fits or not registry.live_version():
         shutil.rmtree(copy.models, ignore_errors=True)
@@ -206,9 +204,9 @@ def _refuse_losses(old: Manifest, settings: Settings, damage: list[DamageError])
 
 def _relearn(copy: Project, writer: LogWriter, on_progress: Progress) -> None:
     """As in the pipeline, a row is scored by a matrix that knows only windows closed by then."""
-    labels, total = read_labels(copy), writer.manifest.table(IMPRESSIONS).stop
-    size, time_us = int(np.clip(total // 64, 256, _SCORE_ROWS)), writer.manifest.newest_us
-    labels = replace(labels, closed_us=min(labels.closed_us, time_us + 1))
+    log, watch = writer.log, LabelWatch(copy.settings, Labels())
+    total = log.manifest.table(IMPRESSIONS).stop
+    size = int(np.clip(total // 64, 256, _SCORE_ROWS))
     shutil.rmtree(copy.matrix)
     with ExitStack() as resources:
         embed = Embed(copy, resources)
@@ -216,15 +214,14 @@ def _relearn(copy: Project, writer: LogWriter, on_progress: Progress) -> None:
         def score(rows: pl.LazyFrame) -> pl.DataFrame:
             parts = []
             for part in rows.drop(SIMILARITY_FEATURES).collect().iter_slices(size):
-                if (first_us := int(part["time_us"].to_numpy().min())) <= time_us:
-                    embed.learn(first_us)
+                if (first_us := int(part["time_us"].to_numpy().min())) <= log.manifest.newest_us:
+                    embed.learn(log, watch.update(log, first_us))
                 parts.append(embed.scored(part, AdTexts.of_frame(part)))
                 on_progress(part["seq"][-1], total)
             return pl.concat(parts)
 
         writer.rewrite(IMPRESSIONS, lambda _: True, score)
-        embed.learn(labels.closed_us + copy.settings.join.window.us)
-    write_labels(copy, labels)
+        embed.learn(log, log.manifest.labels)
     writer.flush()
 
 

@@ -86,7 +86,7 @@ def drop_missing_files(writer: LogWriter) -> None:
 def derive_join_state(project: Project, log: Log) -> None:
     with EntryStore(project.join_state, project.settings.join.table_bytes) as store:
         replay_join_state(store, log)
-        store.position = log.manifest.ends(JOIN_REDO)
+        store.advance(log.manifest.ends(JOIN_REDO))
 
 
 def derive_ads(project: Project, log: Log) -> None:
@@ -98,4 +98,4 @@ def derive_ads(project: Project, log: Log) -> None:
         for changes in log.batches(CATALOGUE, 0, len(store.table.entries) // 32):
             CatalogueWriter(store, texts).replay(changes)
         texts.put(pl.Series(dtype=pl.String), log.manifest.table(CATALOGUE).stop)
-        store.position = log.manifest.ends(CATALOGUE_REDO)
+        store.advance(log.manifest.ends(CATALOGUE_REDO))

@@ -11,6 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from clickloom_featurestore.embedding.snapshot_index import stored_snapshots
+from clickloom_featurestore.labels import FORMAT_1_FILE
 from clickloom_featurestore.log.manifest import (
     READERS_LOCK,
     Manifest,
@@ -27,7 +28,7 @@ from clickloom_featurestore.storage.swap import finish_swap, swap_in
 from clickloom_models.errors import ClickloomError
 
 _ATTEMPTS = 50
-_SMALL_FILES = ("replayed.json", "labels.json", "training/health.json")
+_SMALL_FILES = ("replayed.json", FORMAT_1_FILE, "training/health.json")
 
 
 @contextmanager

@@ -13,7 +13,6 @@ from clickloom_featurestore.embedding.snapshot_index import (
     list_snapshots,
     stored_snapshots,
 )
-from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.log.manifest import (
     CATALOGUE_REDO,
     CLICKS,
@@ -154,7 +153,6 @@ def _check_snapshot(snapshot: Snapshot, whole: bool) -> None:
 
 
 def _records(project: Project) -> Iterator[_Part]:
-    yield _Part(project.state / "labels.json", 0, lambda _: read_labels(project))
     for name in RECORDS:
         yield _Part(project.state / name, 0, partial(_check_record, project.state / name))
 

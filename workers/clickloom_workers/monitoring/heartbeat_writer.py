@@ -8,10 +8,11 @@ from contextlib import closing, contextmanager
 
 from msgspec.structs import asdict
 
-from clickloom_featurestore.labels import click_outage, read_labels
+from clickloom_featurestore.labels import click_outage
 from clickloom_featurestore.log.manifest import EventCounts, Manifest
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.locks import exclusive
+from clickloom_workers.cluster.replica_state import replica_state
 from clickloom_workers.kafka.source import SOURCE, Position
 from clickloom_workers.kafka.watermark import Partition
 from clickloom_workers.monitoring.checks import kafka_fault
@@ -23,7 +24,7 @@ from clickloom_workers.monitoring.heartbeat import (
     write_heartbeat,
 )
 from clickloom_workers.monitoring.topic_ends import TopicEnds
-from clickloom_workers.pipeline.pipeline import MEMBERSHIP, Pipeline
+from clickloom_workers.pipeline.pipeline import Pipeline
 from clickloom_workers.runtime.logs import log_event
 
 _BEAT_S = 5.0
@@ -59,7 +60,7 @@ class HeartbeatWriter:
             has_caught_up=self._has_caught_up,
             brokers_answer=self._ends.brokers_answer,
             transactions_s=self._ends.transactions_s,
-            lost=sum((manifest.sources.get(MEMBERSHIP) or {}).get("lost", {}).values()),
+            lost=sum(replica.lost.values()) if (replica := replica_state(manifest)) else 0,
             tables={
                 name: TableUse(store.lookups, store.cold_reads, store.evictions)
                 for name, store in pipeline.stores.items()
@@ -89,7 +90,7 @@ class HeartbeatWriter:
         log_event(event, message, seconds=round(seconds, 3), **asdict(event_counts))
 
     def _log_outage(self, manifest: Manifest) -> None:
-        outage = click_outage(read_labels(self._project), manifest)
+        outage = click_outage(manifest.labels, manifest)
         if outage and not self._in_outage:
             message = "The click stream has died or collapsed. Nothing is learned until it is back."
             log_event("clicks_stopped", message, logging.ERROR, **asdict(outage))

@@ -10,7 +10,6 @@ from clickloom_featurestore.labels import ClickOutage, Labels, click_outage, rea
 from clickloom_featurestore.log.manifest import IMPRESSIONS, EventCounts
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.registry import Card, Registry
-from clickloom_featurestore.storage.damage import DamageError
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.maintenance.verify import verify
 from clickloom_workers.monitoring.heartbeat import Heartbeat, read_heartbeat
@@ -36,9 +35,7 @@ class Vitals(msgspec.Struct, frozen=True, kw_only=True):
 
 def read_vitals(project: Project, most_bytes: int = 0) -> Vitals:
     """`most_bytes` is how much of each part of the state may be read to find damage."""
-    labels = Labels()
-    with suppress(DamageError):  # `verify` reports it, as it does the registry's
-        labels = read_labels(project)
+    labels = read_labels(project)
     manifest, health, now_s = project.manifest(), read_health(project), time.time()
     registry, version, pinned, card = Registry(project.models), None, False, None
     with suppress(ClickloomError):

@@ -8,17 +8,20 @@ clicked alike and that clicks fall with the square of the position, and the lowe
 pages can grow or shrink with no alarm, and clicks need not be joined to their positions.
 """
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.labels import ClickOutage, Labels, read_labels, write_labels
+from clickloom_featurestore.log.manifest import END_OF_TIME_US, ClickOutage, Labels
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
-from clickloom_featurestore.project import Project
+from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.jit import Array, kernel
 
 MINUTE_US = 60_000_000
 _EXAMINED = "examined"  # impressions, each weighted by 1 / position**2
+_LONGEST_STEP_US = 10_000_000
 _LOOKAHEAD_US = 5 * MINUTE_US
 # The two rivals, as shares of the usual rate. Evidence for the second grows below 28%.
 _SLOW_SHARE, _DEAD_SHARE = 0.6, 0.1
@@ -114,27 +117,37 @@ def is_labelled(outages: tuple[ClickOutage, ...], times_us: Array) -> Array:
 
 
 class LabelWatch:
-    """Keeps a project's `Labels` up to date. The caller holds the writer lock."""
+    """Works out the `Labels` as the watermark moves. The pipeline commits them."""
 
-    def __init__(self, project: Project) -> None:
-        self._project, self.labels = project, read_labels(project)
+    def __init__(self, settings: Settings, labels: Labels) -> None:
+        self._settings, self.labels = settings, labels
+        self._watermark_us = 0
         self._counted = {IMPRESSIONS: 0, CLICKS: 0}
         self._minutes = pl.DataFrame(
             schema={"minute": pl.Int64, IMPRESSIONS: pl.Int64, _EXAMINED: float, CLICKS: pl.Int64}
         )
 
-    def update(self, log: Log, closed_us: int) -> None:
+    def is_due(self, watermark_us: int) -> bool:
+        """An update reads the log, so on a live stream it goes in steps, not at every commit."""
+        step_us = min(self._settings.join.window.us // 4, _LONGEST_STEP_US)
+        has_moved = abs(watermark_us - self._watermark_us) > step_us
+        return watermark_us == END_OF_TIME_US or (watermark_us > 0 and has_moved)
+
+    def update(self, log: Log, watermark_us: int) -> Labels:
         """Every click outage is judged afresh, so one whose clicks have turned up is gone."""
+        settings, self._watermark_us = self._settings, watermark_us
         stops = {table: log.manifest.table(table).stop for table in self._counted}
         segments = log.manifest.table(IMPRESSIONS).segments
         end_us = max((segment.max_us + 1 for segment in segments), default=0)
         end_us = min(end_us, log.manifest.newest_us + 1)  # later rows are timestamp outliers
-        closed_us = min(closed_us, end_us)
+        closed_us = min(watermark_us - settings.join.window.us, end_us)
         if stops == self._counted and closed_us == self.labels.closed_us:
-            return
-        self._count(log, stops)
+            return self.labels
+        try:
+            self._count(replace(log, checks_content=False), stops)  # at first, of the whole log
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+            self._count(log, stops)  # which names the damaged file
         # Minutes that are nearly closed are judged too, so an outage is known before it is learned.
-        settings = self._project.settings
         until_us = min(closed_us + min(settings.join.window.us // 4, _LOOKAHEAD_US), end_us)
         stop = until_us // MINUTE_US if until_us < end_us else -(-end_us // MINUTE_US)
         judged = self._minutes.filter(pl.col("minute") < stop, pl.col(IMPRESSIONS) > 0)
@@ -142,7 +155,7 @@ class LabelWatch:
         patience_us = settings.train.new_normal_after.us
         outages = find_outages(minutes, shown, examined, clicks, until_us, patience_us)
         self.labels = Labels(closed_us=closed_us, unlabelled=outages)
-        write_labels(self._project, self.labels)
+        return self.labels
 
     def _count(self, log: Log, stops: dict[str, int]) -> None:
         weighted = {IMPRESSIONS: [(1 / pl.col("position")).pow(2).sum().alias(_EXAMINED)]}

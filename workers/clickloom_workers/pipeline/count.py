@@ -1,4 +1,4 @@
-"""The store stage: committed impressions and clicks go into the live counters."""
+"""The count stage: committed impressions and clicks go into the live counters."""
 
 from bisect import bisect_left, bisect_right
 from collections import deque
@@ -23,8 +23,7 @@ from clickloom_workers.pipeline.outliers import Outliers
 from clickloom_workers.pipeline.recount import recount
 
 _RECOVERY_ROWS = 1 << 16
-# In the store's position while it counts outliers: the moment up to which it has counted all, and
-# how many more it has counted since.
+# In the store's position: the moment up to which outliers are all counted, and how many more are.
 _COUNTED_US, _RELEASED = "counted_us", "released"
 
 
@@ -42,7 +41,7 @@ class _Recent(NamedTuple):
         return self.steps.hashes.nbytes + 32 * len(self.steps) + 1024
 
 
-class Store:
+class Count:
     """The counters hold the log's rows up to the stream's time, as history does at that moment."""
 
     def __init__(self, project: Project, resources: ExitStack, most_events: int | None) -> None:
@@ -96,22 +95,21 @@ class Store:
             log_end=self._project.manifest().ends(IMPRESSIONS, CLICKS),
         )
         self._counters = Counters(self._layout, self.entries)
-        self._outliers = Outliers(self._log, self._steps_of)
+        self._outliers = Outliers(self._project, self._steps_of)
 
     def _advance(self, time_us: int) -> None:
         """Move the clock, and count the outliers that it passes."""
-        position, self._time_us = self.entries.position, time_us
-        after_us = position.get(_COUNTED_US, self._counters.clock_us)
+        store, self._time_us = self.entries, time_us
+        after_us = store.position.get(_COUNTED_US, self._counters.clock_us)
         if after_us < time_us:
-            done, position[_COUNTED_US] = position.get(_RELEASED, 0), after_us
+            done = store.position.get(_RELEASED, 0)
+            store.advance({_COUNTED_US: after_us})
             self._counters.advance_clock(time_us)
-            for steps, until_us in self._outliers.due(after_us, time_us, position):
-                numbers = np.arange(done, len(steps))
+            for steps, until_us in self._outliers.due(after_us, time_us, store.position):
+                numbers, done = np.arange(done, len(steps)), max(done - len(steps), 0)
                 self._counters.run(steps.take(numbers), _RELEASED, numbers)
-                position[_RELEASED] = done = max(done - len(steps), 0)
-                position[_COUNTED_US] = until_us
-        position.pop(_COUNTED_US, None)
-        position.pop(_RELEASED, None)
+                store.advance({_COUNTED_US: until_us, _RELEASED: done})
+            store.advance({_COUNTED_US: time_us})
 
     def _count(self, table: str, steps: Steps, visible_us: Array, seq: Array) -> None:
         stop = int(seq[-1]) + 1
@@ -120,7 +118,7 @@ class Store:
             now = np.flatnonzero(visible_us <= self._time_us)
             steps, seq = steps.take(now), seq[now]
         self._counters.run(steps, table, seq)
-        self.entries.position[table] = stop
+        self.entries.advance({table: stop})
 
     def _steps(self, impressions: pl.DataFrame, hashes: Array) -> Steps:
         slots = self._layout.slots(impressions["position"].to_numpy())

@@ -2,19 +2,21 @@
 
 import json
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
 
 import numpy as np
 import polars as pl
 
 from clickloom_featurestore.settings.settings import Settings
-from clickloom_featurestore.storage.keys import hash_column
-from clickloom_models.jit import Array
+from clickloom_models.hashing import combine, combine_each, hash_bytes, hash_strings
+from clickloom_models.jit import Array, kernel
+from clickloom_models.strings import Strings
 from clickloom_workers.events.json_lines import JsonLines
 from clickloom_workers.events.layouts import layout_of, normalize_name
 
+_SALT = np.uint64(0xF0590)
 _BINARY = re.compile(rb"[\x00-\x08]")
 _STRING = r'"(?:[^"\\]|\\.)*"?'
 _PAIR = re.compile(rf"({_STRING})\s*(?::\s*({_STRING}|[\w.-]+))?")
@@ -23,9 +25,22 @@ _SMALL_NUMBER = re.compile(r"\d{1,6}")  # with no field's name, more likely a po
 _USUAL_NAMES = ("user_id", "user", "client_id")  # in the formats that `--format` can choose
 
 
-def fingerprints(user_ids: pl.Series) -> Array:
+def fingerprints(user_ids: Iterable[str]) -> Array:
     """What is kept of a forgotten id. It is not the hash that counters and models go by."""
-    return hash_column("forgotten " + user_ids)
+    hashes = hash_strings(Strings.of(user_ids))
+    return combine_each(np.full(len(hashes), _SALT), hashes)
+
+
+@kernel
+def _has_prefixed_id(data: Array, users: Array) -> bool:
+    """Protobuf puts a string's length before it, and Avro twice its length. `users` is sorted."""
+    for at in range(len(data)):
+        for size in (int(np.int64(data[at])), int(np.int64(data[at])) // 2):
+            if 0 < size < len(data) - at:
+                found = combine(_SALT, hash_bytes(data, at + 1, at + 1 + size))
+                if users[np.searchsorted(users[:-1], found)] == found:
+                    return True
+    return False
 
 
 def are_theirs(letters: pl.DataFrame, users: Array, settings: Settings) -> Array:
@@ -40,18 +55,17 @@ def are_theirs(letters: pl.DataFrame, users: Array, settings: Settings) -> Array
     lines = b"".join(record.replace(b"\n", b" ") + b"\n" for record in records)
     parsed = JsonLines(replace(layout, paths=layout.paths | {"ads": ()})).read(lines)
     read = dict(zip(parsed.numbers.tolist(), parsed.columns.get("user_id", ()), strict=False))
-    ids = [
-        {read[at].strip()} if read.get(at) else _possible_users(record, key or b"", names)
-        for at, (record, key) in enumerate(zip(records, letters["key"], strict=True))
-    ]
-    found = np.isin(fingerprints(pl.Series([*chain(*ids)], dtype=pl.String)), users)
-    owners = np.repeat(np.arange(len(ids)), [len(each) for each in ids])
-    return np.bincount(owners[found], minlength=len(ids)) > 0
+    users, theirs = np.sort(users), np.zeros(len(records), bool)
+    for at, (record, key) in enumerate(zip(records, letters["key"], strict=True)):
+        if _BINARY.search(record):
+            theirs[at] = _has_prefixed_id(np.frombuffer(record, np.uint8), users)
+        else:
+            ids = {read[at].strip()} if read.get(at) else _possible_users(record, key or b"", names)
+            theirs[at] = np.isin(fingerprints(ids), users).any()
+    return theirs
 
 
 def _possible_users(record: bytes, key: bytes, names: set[str]) -> set[str]:
-    if _BINARY.search(record):
-        return _prefixed_strings(record) - {""}
     text = record.decode(errors="replace")
     named = {
         _unquoted(value)
@@ -69,12 +83,3 @@ def _unquoted(word: str) -> str:
     with suppress(ValueError):
         word = json.loads(word) if word.startswith('"') else word
     return word.strip('" \r').encode(errors="replace").decode()
-
-
-def _prefixed_strings(record: bytes) -> set[str]:
-    """Protobuf puts a string's length before it, and Avro twice its length."""
-    return {
-        record[at + 1 : at + 1 + size].decode(errors="replace")
-        for at, prefix in enumerate(record)
-        for size in (prefix, prefix // 2)
-    }

@@ -6,14 +6,14 @@ import numpy as np
 import polars as pl
 
 from clickloom_featurestore.embedding.matrix import MatrixWriter
-from clickloom_featurestore.labels import ClickOutage, ensure_labels
-from clickloom_featurestore.log.reader import Log, open_log
+from clickloom_featurestore.log.manifest import ClickOutage, Labels
+from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.text.tokens import AdTexts
-from clickloom_workers.pipeline.click_outages import LabelWatch, is_labelled
+from clickloom_workers.pipeline.click_outages import is_labelled
 
 TRAINING_COLUMNS = ("seq", "time_us", "id", "position", "query", "title", "description")
 _TRAIN_ROWS = 1 << 17
@@ -47,16 +47,11 @@ def is_open(log: Log, closed_us: int) -> pl.Expr:
 
 class Embed:
     def __init__(self, project: Project, resources: ExitStack) -> None:
-        self._log, self._window_us = project.log, project.settings.join.window.us
         self._matrix = resources.enter_context(
             closing(MatrixWriter(project.matrix, project.settings.embedding))
         )
-        ensure_labels(project)
-        self._watch = LabelWatch(project)
-        # Training rereads the log, so on a live stream it goes in steps, not at every commit.
-        self._step_us = min(self._window_us // 4, 10_000_000)
         self._next_us = 0  # the time of the first row that is known to be still open
-        self._mark_snapshot()
+        self._record_snapshot()
 
     def scored(self, impressions: pl.DataFrame, texts: AdTexts) -> pl.DataFrame:
         """Add the similarities, null where the matrix has learned from that moment or later."""
@@ -65,18 +60,13 @@ class Embed:
         columns = zip(SIMILARITY_FEATURES, values, strict=True)
         return impressions.hstack([pl.Series(*column, nan_to_null=True) for column in columns])
 
-    def learn(self, watermark_us: int) -> None:
+    def learn(self, log: Log, labels: Labels) -> None:
         """Train, in the log's order, up to the first impression whose window is still open.
 
-        Rows in an unlabelled click outage are passed over.
+        Rows in a click outage are passed over.
         """
-        closed_us = watermark_us - self._window_us
-        is_due = closed_us > self._next_us + self._step_us
-        if is_due or closed_us > self._watch.labels.closed_us + self._step_us:
-            with open_log(self._log) as log:
-                self._watch.update(log, closed_us)
-                while is_due and self._learn_some(log, closed_us):
-                    pass
+        while labels.closed_us > self._next_us and self._learn_some(log, labels):
+            pass
         self._snapshot_if_due()
 
     def rewind(self, time_us: int) -> None:
@@ -84,30 +74,30 @@ class Embed:
         if self._matrix.trained_until_us > time_us:
             self._matrix.rewind(time_us)
             self._next_us = 0
-            self._mark_snapshot()
+            self._record_snapshot()
 
     def _snapshot_if_due(self) -> None:
         rows = self._matrix.cursor - self._snapshot_cursor
         event_us = self._matrix.trained_until_us - self._snapshot_us
         if rows >= _SNAPSHOT_ROWS and event_us >= _SNAPSHOT_EVENT_US:
             self._matrix.snapshot()
-            self._mark_snapshot()
+            self._record_snapshot()
 
-    def _learn_some(self, log: Log, closed_us: int) -> bool:
+    def _learn_some(self, log: Log, labels: Labels) -> bool:
         first = self._matrix.cursor
         stop = log.stop_after(IMPRESSIONS, first, _TRAIN_ROWS)
         if first >= stop:
             return False
         rows = log.numbered(IMPRESSIONS, first, stop).select(TRAINING_COLUMNS).collect()
-        still_open = np.flatnonzero(rows.select(is_open(log, closed_us)).to_series().to_numpy())
+        still_open = rows.select(is_open(log, labels.closed_us)).to_series().arg_true()
         if len(still_open):
-            stop, self._next_us = rows.select("seq", "time_us").row(int(still_open[0]))
-            rows = rows.head(int(still_open[0]))
-        train_on_rows(self._matrix, log, rows, self._watch.labels.unlabelled)
+            stop, self._next_us = rows.select("seq", "time_us").row(still_open[0])
+            rows = rows.head(still_open[0])
+        train_on_rows(self._matrix, log, rows, labels.unlabelled)
         self._matrix.cursor = stop
         return not len(still_open)
 
-    def _mark_snapshot(self) -> None:
+    def _record_snapshot(self) -> None:
         self._snapshot_cursor, self._snapshot_us = (
             self._matrix.cursor,
             self._matrix.trained_until_us,

@@ -16,7 +16,7 @@ from clickloom_featurestore.log.stream_time import StreamClock
 from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_REDO, JOIN_REDO, UNJOINED
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.settings.families import hashed_fields, text_fields
+from clickloom_featurestore.settings.families import USER, hashed_fields, text_fields
 from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.signals import shared_folder
 from clickloom_featurestore.storage.store import EntryStore
@@ -46,8 +46,7 @@ class Join:
         memory, shared = settings.join.table_bytes, shared_folder(settings.counters.shared_folder)
         entries_each = len(self._fields)  # no event needs more, in either store
         most_entries = None if most_events is None else most_events * entries_each
-        self.clock = StreamClock(writer.log, settings)
-        self.clock.advance(writer.manifest)
+        self.clock = StreamClock(writer.manifest, settings)
         self._stores: dict[str, EntryStore] = {}
         resources.callback(self._trim_redo)  # runs once the stores below have flushed and closed
         open_store, ends = partial(EntryStore, most_entries=most_entries), writer.manifest.ends
@@ -81,8 +80,9 @@ class Join:
         shown = rows_of(shown, np.flatnonzero(kept))
         hashes = hash_fields(shown, self._fields)
         log, before_us = self._writer.log, self.clock.shown_us
-        new = (events[name].to_numpy()[entered.ids != 0] for name in ("time_us", "position"))
-        self.clock.add_impressions(*new)
+        is_new = entered.ids != 0
+        times_us, positions = (events[name].to_numpy()[is_new] for name in ("time_us", "position"))
+        self.clock.add_impressions(times_us, positions, hashes[USER][is_new[kept]])
         self.clock.add_clicks(
             *(entered.clicks[name].to_numpy() for name in ("time_us", "click_us"))
         )
@@ -104,7 +104,7 @@ class Join:
     def settle(self) -> None:
         """Call after each commit, and now and then when idle."""
         for table, store in self._stores.items():
-            store.position[table] = self._writer.manifest.table(table).stop
+            store.advance(self._writer.manifest.ends(table))
             store.flush_if_due()
         self._trim_redo()
 

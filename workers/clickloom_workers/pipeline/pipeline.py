@@ -1,11 +1,11 @@
-"""The embedded wiring: one process, with the stages on threads and direct hand-off.
+"""The writer: one process, with its stages on threads.
 
 Each batch takes these steps. docs/architecture.md has the recovery from a crash after each.
 
 1. Join: the join state and the catalogue change, in memory.
 2. Score: similarities come from a matrix trained on earlier commits. A replay waits for it.
-3. Commit: the facts, the join's after-images and the source's position become one manifest.
-4. Store and embed, beside the next batch's join: counters and matrix follow the log.
+3. Commit: the new rows, the labels and the source's position become one manifest.
+4. Count, label and embed, beside the next batch's join: counters and matrix follow the log.
 """
 
 import sys
@@ -19,15 +19,16 @@ import numpy as np
 import polars as pl
 
 from clickloom_featurestore.log.manifest import FORMAT_VERSION, EventCounts, Manifest
-from clickloom_featurestore.log.reader import END_OF_TIME_US
+from clickloom_featurestore.log.reader import END_OF_TIME_US, open_log
 from clickloom_featurestore.log.tables import CLICKS, DEAD_LETTERS, FORGOTTEN, IMPRESSIONS
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.errors import ClickloomError
 from clickloom_models.text.tokens import AdTexts
-from clickloom_workers.events.batch import Batch, batch_limit
-from clickloom_workers.pipeline.count import Store
+from clickloom_workers.events.batch import Batch, batch_limit, event_schema
+from clickloom_workers.pipeline.click_outages import LabelWatch
+from clickloom_workers.pipeline.count import Count
 from clickloom_workers.pipeline.dead_letter_users import are_theirs
 from clickloom_workers.pipeline.embed import Embed
 from clickloom_workers.pipeline.join import Join
@@ -36,17 +37,6 @@ from clickloom_workers.pipeline.retention import Retention
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
 _LIVE_TRAINING_SECONDS = 1.0  # between two, as each has a fixed cost
 _MakeEmbed = Callable[[Project, ExitStack], Embed]
-
-MEMBERSHIP = "cluster"  # the source of a replica
-
-
-def require_standalone(manifest: Manifest) -> None:
-    """Events that reached one replica alone would set it apart from the others."""
-    if member := manifest.sources.get(MEMBERSHIP):
-        raise ClickloomError(
-            f"This state is a replica of cluster {member['name']}. Produce the events to Kafka "
-            "and run `clickloom worker --cluster`, or part for good with `worker --leave-cluster`."
-        )
 
 
 class _SerialExecutor:
@@ -82,20 +72,19 @@ class Pipeline:
         self._settings = project.settings
         self._forgotten = self._writer.log.scan(FORGOTTEN).collect()["user"].to_numpy()
         self._join = Join(project, self._writer, resources, most_events)
-        if self._join.clock.time_us != self.manifest.newest_us:  # by the clock, or a new setting
-            self._writer.amend(newest_us=self._join.clock.time_us)
-            self._writer.flush()
-        self._store = Store(project, resources, most_events)
+        self._count = Count(project, resources, most_events)
+        self._watch = LabelWatch(project.settings, self.manifest.labels)
         self._embed = embed(project, resources)
         self._embed.rewind(self.manifest.newest_us)
-        self._storing, self._learning = (
-            _SerialExecutor("store", resources),
+        self._counting, self._learning = (
+            _SerialExecutor("count", resources),
             _SerialExecutor("embed", resources),
         )
         self._train_at_s = 0.0
-        self._put_off_us: int | None = None  # a watermark that the embedding has not been given
+        self._watermark_us = 0  # 0 once the labels have been given it
         self._retention = Retention(project, self._writer, lambda: self.stores, self.drain)
         resources.callback(self._retention.close)
+        self._nothing = Batch(pl.DataFrame(schema=event_schema(project.settings.attributes)))
 
     @property
     def manifest(self) -> Manifest:
@@ -104,7 +93,7 @@ class Pipeline:
     @property
     def stores(self) -> dict[str, EntryStore]:
         join_state, catalogue = self._join.stores
-        return {"ledger": join_state, "catalogue": catalogue, "counters": self._store.entries}
+        return {"ledger": join_state, "catalogue": catalogue, "counters": self._count.entries}
 
     def publish(self) -> None:
         """Let readers see each commit from now on."""
@@ -121,15 +110,15 @@ class Pipeline:
         while len(events) > limit:
             self._commit(Batch(events.head(limit)), events.head(limit), on_joined)
             events = events.slice(limit)
-        if batch.progress or not batch.is_empty or self._has_time_passed():
+        if batch.progress or not batch.is_empty or self._has_news():
             self._commit(batch, events, on_joined)
         else:
-            self._storing.start(self._store.entries.flush_if_due)
+            self._counting.start(self._count.entries.flush_if_due)
             self._join.settle()
         self.close_windows(batch.watermark_us, is_live=batch.is_live)
 
     def close_windows(self, watermark_us: int, *, is_live: bool = False) -> None:
-        self._put_off_us = watermark_us
+        self._watermark_us = watermark_us
         self._retention.tend()
         if not (is_live and (self._learning.is_busy or time.monotonic() < self._train_at_s)):
             self._learn()
@@ -139,18 +128,31 @@ class Pipeline:
     def drain(self) -> None:
         """Wait until counters and matrix have caught up."""
         self._learn()
-        self._storing.wait()
+        self._counting.wait()
         self._learning.wait()
 
-    def _has_time_passed(self) -> bool:
-        """The wall clock may have caught up with events that were stamped ahead of it."""
+    def settle(self) -> None:
+        """Drain, and commit what has changed with no events."""
+        self.drain()
+        if self._has_news():
+            self._commit(self._nothing, self._nothing.events, lambda: None)
+            self.drain()
+
+    def _has_news(self) -> bool:
+        """With no events, windows may close, and the wall clock may reach events stamped ahead."""
         self._join.clock.advance(self.manifest)
-        return self._join.clock.time_us != self.manifest.newest_us
+        is_later = self._join.clock.time_us != self.manifest.newest_us
+        return is_later or self._watch.labels != self.manifest.labels
 
     def _learn(self) -> None:
-        if self._put_off_us is not None:
-            self._learning.start(self._embed.learn, self._put_off_us)
-            self._put_off_us, self._train_at_s = None, time.monotonic() + _LIVE_TRAINING_SECONDS
+        if self._watch.is_due(self._watermark_us):
+            self._learning.start(self._label_and_embed, self._watermark_us)
+            self._train_at_s = time.monotonic() + _LIVE_TRAINING_SECONDS
+        self._watermark_us = 0
+
+    def _label_and_embed(self, watermark_us: int) -> None:
+        with open_log(self._writer.folder) as log:
+            self._embed.learn(log, self._watch.update(log, watermark_us))
 
     def _dead_letters(self, rejects: pl.DataFrame) -> pl.DataFrame:
         """Without those of forgotten people, which a source that is read again would bring back."""
@@ -178,16 +180,17 @@ class Pipeline:
         aside = EventCounts(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)
         before_us, time_us = self.manifest.newest_us, self._join.clock.time_us
         on_joined()
+        self._writer.amend(labels=self._watch.labels, hours=self._join.clock.stored())
         rows = self._writer.commit(tables, facts.event_counts.plus(aside), time_us, batch.progress)
         self._join.settle()
         if time_us >= before_us:
             added = rows[IMPRESSIONS], facts.hashes, rows[CLICKS], time_us
-            self._storing.start(self._store.add, *added)
+            self._counting.start(self._count.add, *added)
         else:  # what has been counted and learned has turned out to hold outliers
-            self._storing.wait()
+            self._counting.wait()
             self._learning.wait()
-            self._store.recover()
-            self._store.entries.publish()
+            self._count.recover()
+            self._count.entries.publish()
             self._embed.rewind(time_us)
 
 
@@ -204,5 +207,6 @@ def open_pipeline(
         sys.setswitchinterval(_SWITCH_SECONDS)
         pipeline = Pipeline(project, resources, most_events, embed)
         pipeline.publish()
+        pipeline.settle()
         yield pipeline
-        pipeline.drain()
+        pipeline.settle()

@@ -23,4 +23,4 @@ def recount(project: Project, folder: Path, on_progress: Progress = lambda *_: N
                 on_progress(done := done + len(span.impressions), manifest.event_counts.impressions)
     with EntryStore(folder, memory, most_entries=1) as store:
         Counters(layout, store).advance_clock(manifest.newest_us)
-        store.position = manifest.ends(IMPRESSIONS, CLICKS)
+        store.advance(manifest.ends(IMPRESSIONS, CLICKS))
