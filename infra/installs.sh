@@ -37,6 +37,8 @@ first=$(demo wheel first)
 second=$(demo wheel second --impressions 20000)
 echo "The first demo compiled $first kernels, and the second $second."
 ((first > 0 && second == 0)) || fail "kernels should compile once"
+wheel/bin/python -c 'import clickloom; assert clickloom.open("first").score(ads=["a1"]).ads' ||
+  fail "the wheel's Python API does not work"
 
 echo "== pip install git+file://, with $("$3" --version)"
 "$3" -m venv git

@@ -111,6 +111,16 @@ def test_from_csv(read, shown):
     assert rows["user_coec"].is_not_null().any() and "<svg" in Path("report.html").read_text()
 
 
+def test_python(read, shown):
+    reader = read("python.md")
+    theirs = {"timestamp": "Time", "ad_id": "SKU", "position": "Rank"}
+    reader.names["frame"] = shown.select(*FIELDS, "clicked").rename(theirs).to_pandas()
+    reader.to_the_end()
+    assert reader.names["result"].published and len(reader.names["table"]) == len(shown)
+    assert reader.names["past"]["query_impressions"].to_list()[0] > 0
+    assert len(reader.names["scores"].order) == 2 and "<svg" in Path("report.html").read_text()
+
+
 def test_from_kafka(read, shown, broker, redis_address):
     topics = broker.create_topic(3), broker.create_topic(2)
     ours = {"kafka-1:9092": broker.bootstrap_servers, "localhost:6379": redis_address}

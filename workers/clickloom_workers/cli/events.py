@@ -100,7 +100,7 @@ def dead_letters(output: Path | None, replay: bool, last: int, as_json: bool) ->
         note(f"Wrote {write_dead_letters(project, output):,} records to {output}.")
     if replay:
         note(f"Sent {replay_dead_letters(project):,} records back to their topics.")
-    letters = newest_dead_letters(project, last)
+    letters = newest_dead_letters(project, last).to_dicts()
     if as_json:
         print_json({"dead_letters": letters})
     else:

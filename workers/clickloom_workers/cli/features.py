@@ -6,7 +6,8 @@ import click
 
 from clickloom_workers.cli.context import open_project
 from clickloom_workers.cli.options import JSON, PATH, flag
-from clickloom_workers.cli.output import print_json, print_table, progress, say, shown
+from clickloom_workers.cli.output import print_json, print_table, progress, say
+from clickloom_workers.runtime.tables import shown
 
 
 @click.command()
@@ -20,8 +21,8 @@ def export(output: Path, predict: bool, as_json: bool) -> None:
     project = open_project()
     from clickloom_workers.jobs.export import export
 
-    with progress("Exporting"):
-        rows = export(project, output, predict=predict)
+    with progress("Exporting") as report:
+        rows = export(project, output, predict=predict, on_progress=report)
     if as_json:
         print_json({"rows": rows, "path": str(output)})
     else:
@@ -67,15 +68,9 @@ def lookup(position: int, explain: bool, as_json: bool, **fields: str) -> None:
 def neighbors(text: str, count: int, as_json: bool) -> None:
     """Print the words nearest to a text."""
     project = open_project()
-    from clickloom_featurestore.embedding.matrix import MatrixReader
-    from clickloom_models.errors import ClickloomError
+    from clickloom_workers.jobs.neighbors import neighbors
 
-    project.manifest()
-    if not (nearest := MatrixReader(project.matrix).neighbors(text, count)):
-        raise ClickloomError(
-            f"No word of {text!r} has a vector. A word gets one when it has been in "
-            f"{project.settings.embedding.min_count} impressions (embedding.min_count)."
-        )
+    nearest = neighbors(project, text, count)
     if as_json:
         print_json({"neighbors": [{"word": word, "cosine": cosine} for word, cosine in nearest]})
     else:

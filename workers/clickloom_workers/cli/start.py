@@ -9,7 +9,8 @@ import click
 
 from clickloom_workers.cli.context import project_folder
 from clickloom_workers.cli.options import JSON, PATH
-from clickloom_workers.cli.output import print_json, print_table, progress, say, shown
+from clickloom_workers.cli.output import print_json, print_table, progress, say
+from clickloom_workers.runtime.tables import shown
 
 
 def _command(folder: Path) -> str:

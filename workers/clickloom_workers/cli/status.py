@@ -9,8 +9,9 @@ import click
 
 from clickloom_workers.cli.context import open_project, stop_on_signals
 from clickloom_workers.cli.options import JSON, flag
-from clickloom_workers.cli.output import make_console, make_table, print_json, say
+from clickloom_workers.cli.output import make_console, print_json, say
 from clickloom_workers.runtime.display import printable
+from clickloom_workers.runtime.tables import make_table
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

@@ -12,9 +12,10 @@ from clickloom_workers.cli.options import (
     METRICS_HOST,
     METRICS_PORT,
 )
-from clickloom_workers.cli.output import print_json, progress, say, shown
+from clickloom_workers.cli.output import print_json, progress, say
 from clickloom_workers.cli.service import service
 from clickloom_workers.runtime.logs import log_event
+from clickloom_workers.runtime.tables import shown
 from clickloom_workers.training.result import TrainResult
 
 

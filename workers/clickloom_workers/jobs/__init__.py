@@ -1,1 +1,1 @@
-"""What the commands do, as functions that a notebook can call."""
+"""The work behind the command line and the Python API."""

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import msgspec
 import polars as pl
@@ -31,12 +30,12 @@ class _Replayed(msgspec.Struct):
     unsent: list[int] = []  # earlier ones that are to be tried again
 
 
-def newest_dead_letters(project: Project, count: int) -> list[dict[str, Any]]:
+def newest_dead_letters(project: Project, count: int) -> pl.DataFrame:
     with open_log(project.log) as log:
         stop = log.manifest.table(DEAD_LETTERS).stop
         letters = log.numbered(DEAD_LETTERS, stop - count, stop).collect()
-    rows = letters.select("place", "cause", "detail", "record").to_dicts()
-    return [row | {"record": (row["record"] or b"").decode(errors="replace")} for row in rows]
+    records = [(record or b"").decode(errors="replace") for record in letters["record"]]
+    return letters.select("place", "cause", "detail", record=pl.Series(records, dtype=pl.String))
 
 
 def write_dead_letters(project: Project, path: Path) -> int:

@@ -1,4 +1,4 @@
-"""Running files through the pipeline."""
+"""Running files and data frames through the pipeline."""
 
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ from clickloom_workers.cluster.replica_state import require_standalone
 from clickloom_workers.maintenance.migrate import migrate
 from clickloom_workers.pipeline.pipeline import open_pipeline
 from clickloom_workers.reading.files import FileSource
+from clickloom_workers.reading.inputs import Input
 
 
 class Ingested(NamedTuple):
@@ -24,7 +25,7 @@ class Ingested(NamedTuple):
 
 def ingest(
     project: Project,
-    paths: Sequence[Path | str],
+    paths: Sequence[Path | str | Input],
     *,
     format: str | None = None,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
@@ -38,7 +39,7 @@ def ingest(
         before, causes, done = project.manifest(), Counter[str](), 0
         require_standalone(before)
         files = FileSource(
-            [str(path) for path in paths],
+            paths,  # type: ignore[arg-type]
             project.settings,
             before.sources,
             scratch,

@@ -1,26 +1,22 @@
 """Making a project folder."""
 
+from collections.abc import Mapping
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import msgspec
 from msgspec.inspect import Field, Metadata
 
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings.loading import CONFIG_FILE, known_settings
+from clickloom_workers.jobs.configure import as_toml, with_settings
 
 _HEADER = """\
 # clickloom's settings, each shown with its default. To change one, remove the # before it.
 # Or paste its table, such as [kafka], at the end; then all of that table's keys go there.
 # A variable such as CLICKLOOM_COUNTERS__HALF_LIFE=none overrides this file.
 """
-
-
-def as_toml(value: object) -> str:
-    """JSON and TOML write all but tables alike."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {as_toml(each)}" for key, each in value.items()) + "}"
-    return msgspec.json.format(msgspec.json.encode(value, enc_hook=str), indent=0).decode()
 
 
 def describe(field: Field) -> tuple[str, str]:
@@ -41,12 +37,20 @@ def commented_settings() -> str:
     return "\n".join(lines)
 
 
-def init_project(folder: Path) -> Project:
-    """Files that exist are kept, so this also applies the Feast repo again."""
-    folder.mkdir(parents=True, exist_ok=True)
-    if not (folder / CONFIG_FILE).exists():
-        (folder / CONFIG_FILE).touch(0o660)  # it may come to hold passwords
-        (folder / CONFIG_FILE).write_text(commented_settings())
+def init_project(folder: Path, settings: Mapping[str, Any] | None = None) -> Project:
+    """Files that exist are kept, so this also applies the Feast repo again.
+
+    `settings`, by dotted key or in nested tables, are written to clickloom.toml if all are valid.
+    """
+    path = folder / CONFIG_FILE
+    if settings or not path.exists():
+        if path.exists():
+            Project.open(folder)  # explains a file that is not valid
+        text = path.read_text("utf-8-sig") if path.exists() else commented_settings()
+        text = with_settings(text, settings or {})
+        folder.mkdir(parents=True, exist_ok=True)
+        path.touch(0o660)  # it may come to hold passwords
+        path.write_text(text, "utf-8")
     project = Project.open(folder)
     from clickloom_featurestore.feast_plugin.repo import create_repo  # Feast takes seconds
 

@@ -17,13 +17,15 @@ from clickloom_workers.events.batch import Kind
 from clickloom_workers.events.decoding import POSITION_ZERO
 from clickloom_workers.events.layouts import field_names, layout_of, normalize_name
 from clickloom_workers.reading import suggestions
+from clickloom_workers.reading.check_summary import summary
 from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.file_reader import FileReader
-from clickloom_workers.reading.inputs import find_inputs
+from clickloom_workers.reading.inputs import Input, find_inputs
 from clickloom_workers.reading.refusal import refusal_of
 from clickloom_workers.reading.sorting import Spool
 from clickloom_workers.reading.trial_join import Matches, TrialJoin
 from clickloom_workers.reading.unpacking import open_content
+from clickloom_workers.runtime.tables import as_plain_text
 
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 
@@ -75,12 +77,18 @@ class Check:
     # By dotted key, as they would be written in clickloom.toml.
     suggested_settings: dict[str, object]
 
+    def __repr__(self) -> str:
+        return as_plain_text(summary(self))
+
 
 def check(
-    paths: Sequence[Path | str], settings: Settings | None = None, *, format: str | None = None
+    paths: Sequence[Path | str | Input],
+    settings: Settings | None = None,
+    *,
+    format: str | None = None,
 ) -> Check:
     """Read the files as `ingest` would, and say what they hold."""
-    inputs, scratch = find_inputs(list(map(str, paths))), Path(tempfile.gettempdir())
+    inputs, scratch = find_inputs(paths), Path(tempfile.gettempdir())
     with closing(Spool(scratch)) as spool:
         survey = _Survey(settings or Settings(), format, TrialJoin(spool))
         for source in inputs:

@@ -3,7 +3,7 @@
 import glob
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -25,13 +25,15 @@ _UNESCAPED_SECRET = re.compile(r"(?:s3://[^/?@]*:|[^/]*//[^/?@]*:(?!\d+/))[^@]*[
 class Input:
     name: str
     open: Callable[[], AbstractContextManager[IO[bytes]]]
-    is_local_file: bool = False
+    is_local_file: bool = False  # or in memory: it can seek, so it need not be copied first
 
 
-def find_inputs(paths: list[str]) -> list[Input]:
+def find_inputs(paths: Sequence[Path | str | Input]) -> list[Input]:
     inputs = []
-    for path in map(str, paths):
-        if path == "-":
+    for given in paths:
+        if isinstance(given, Input):
+            found = [given]
+        elif (path := str(given)) == "-":
             found = [Input("standard input", lambda: nullcontext(sys.stdin.buffer))]
         else:
             found = _in_store(path) if URL.match(path) else _on_disk(path)

@@ -27,15 +27,21 @@ _VERSIONS = 12
 def write_report(
     project: Project, path: Path, on_progress: Progress = lambda done, total: None
 ) -> None:
-    """A writer may carry on beside it. It waits for a training run that is under way."""
     if path.is_dir() or not path.parent.is_dir():
         raise ClickloomError(f"{path} cannot be written. Name a file in a folder that exists.")
+    text = render_report(project, on_progress)
+    with replacing(path) as draft:
+        draft.write_text(text, "utf-8")
+
+
+def render_report(project: Project, on_progress: Progress = lambda done, total: None) -> str:
+    """The page's HTML. A writer may run meanwhile; a training run under way is waited for."""
     vitals, live = read_vitals(project), live_model(project)
     with open_log(project.log) as log:
         timeline, latest = read_timeline(log), read_latest(log, vitals.labels)
     checks, delays_s = run_checks(vitals), latest.delays_s
     page = _environment().get_template("page.html")
-    text = page.render(
+    return page.render(
         name=project.folder.name,
         window=project.settings.join.window,
         vitals=vitals,
@@ -50,8 +56,6 @@ def write_report(
         scores=read_health(project).quality,
         charts=charts,
     )
-    with replacing(path) as draft:
-        draft.write_text(text, "utf-8")
 
 
 def _environment() -> Environment:

@@ -1,8 +1,11 @@
 """What a scoring request and its response hold. The OpenAPI document is made from these."""
 
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
-from msgspec import Meta, Struct, defstruct
+from msgspec import Meta, Struct, defstruct, to_builtins
+
+if TYPE_CHECKING:
+    import polars as pl
 
 MAX_TEXT_CHARACTERS = 4096
 Text = Annotated[str, Meta(max_length=MAX_TEXT_CHARACTERS)]
@@ -53,7 +56,7 @@ class Explanation(Struct):
     contributions: dict[str, float]
 
 
-class ScoredAd(Struct, omit_defaults=True):
+class ScoredAd(Struct, omit_defaults=True, repr_omit_defaults=True):
     ad_id: str | None
     click_probability: float
     rank: Annotated[int, Meta(description="With bids: from 1")] | None = None
@@ -62,7 +65,7 @@ class ScoredAd(Struct, omit_defaults=True):
     explanation: Explanation | None = None
 
 
-class Scores(Struct, omit_defaults=True):
+class Scores(Struct, omit_defaults=True, repr_omit_defaults=True):
     model_version: int
     data_age_seconds: Age
     ads: Annotated[list[ScoredAd], Meta(description="In the request's order")]
@@ -70,6 +73,12 @@ class Scores(Struct, omit_defaults=True):
         Annotated[list[int], Meta(description="With bids: places in `ads`, the winner first")]
         | None
     ) = None
+
+    def to_frame(self) -> "pl.DataFrame":
+        """One row an ad, in the request's order. `features` and `explanation` are structs."""
+        import polars as pl
+
+        return pl.DataFrame(to_builtins(self.ads), infer_schema_length=None)
 
 
 class Ready(Struct, tag_field="status", tag="ready"):
