@@ -70,6 +70,19 @@ def test_history_of_logged_rows_in_any_order_is_their_export(project, exported, 
     assert_frame_equal(past[shared], logged[shared], check_dtypes=False)
 
 
+def test_history_uses_the_fields_that_it_is_given(project, exported):
+    owners = exported["advertiser_id"].value_counts(sort=True)["advertiser_id"]
+    last = exported.filter(advertiser_id=owners[0]).select(KEYS).tail(1)
+
+    def impressions(rows):
+        return project.history(rows, views=["advertiser_stats"])["advertiser_impressions"].item()
+
+    own, other = (
+        impressions(last.with_columns(advertiser_id=pl.lit(o))) for o in owners.gather([0, 5])
+    )
+    assert impressions(last) == own != other
+
+
 def test_history_is_feasts(project, exported):
     rows = exported.sample(50, seed=2, shuffle=True).select(*KEYS, "device")
     rows = rows.with_columns(pl.col("timestamp") + timedelta(days=9), pl.col("ad_id").reverse())
@@ -84,7 +97,8 @@ def test_history_is_feasts(project, exported):
 
 def test_history_reads_times_and_ids_as_events_are_read(new):
     project = new({"input.time_zone": "Europe/Paris"})
-    project.ingest(pl.DataFrame({"timestamp": ["2026-03-01T09:00:00Z"], "ad_id": 7, "position": 1}))
+    shown = {"timestamp": ["2026-03-01T09:00:00Z"], "ad_id": 7, "position": 1, "clicked": False}
+    project.ingest(pl.DataFrame(shown))
     at = datetime(2026, 3, 1, 10)
     for times, ad_id in [
         ([at + timedelta(microseconds=1), at], 7),

@@ -23,7 +23,7 @@ def open_project() -> "Project":
 
 
 def stop_on_signals() -> Event:
-    """An event that SIGTERM, Ctrl-C or a closed terminal sets. The same again ends the process."""
+    """An event that SIGTERM, Ctrl-C or a closed terminal sets. A second one ends the process."""
     stop = Event()
 
     def request_stop(number: int, _: object) -> None:

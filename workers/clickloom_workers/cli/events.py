@@ -83,7 +83,7 @@ def ingest(files: tuple[str, ...], format: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.option("--output", "-o", type=PATH, help="Write every record, to mend and ingest.")
+@click.option("--output", "-o", type=PATH, help="Write every record, to correct and ingest.")
 @flag("--replay", help="Send those from Kafka back to their topics, each once.")
 @click.option("--last", type=click.IntRange(1), default=20, help="How many to show.")
 @JSON

@@ -29,7 +29,7 @@ from clickloom_workers.cli.service import explained
 from clickloom_workers.runtime.allocators import reuse_freed_memory
 from clickloom_workers.runtime.logs import configure_logs
 
-# These end before garbage matters, and would spend much of their time collecting it in imports.
+# These commands are short. Garbage collection during their imports would be much of their time.
 _BRIEF = ("lookup", "neighbors")
 
 
@@ -39,7 +39,7 @@ class _Commands(click.Group):
         return list(self.commands)
 
     def add_command(self, cmd: click.Command, name: str | None = None) -> None:
-        """A summary is wrapped, not cut short."""
+        """Use the whole first line of the help as the summary; click would truncate it."""
         cmd.short_help = (cmd.help or "").partition("\n")[0]
         super().add_command(cmd, name)
 

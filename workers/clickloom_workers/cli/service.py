@@ -1,4 +1,4 @@
-"""What the commands that keep running share: metrics, and a log that holds their failure too."""
+"""What long-running commands share: a metrics endpoint, and logging the error that ends them."""
 
 import errno
 import logging

@@ -19,14 +19,14 @@ from clickloom_workers.kafka.dead_letters import PLACE, replay_message
 from clickloom_workers.kafka.outgoing import UNFIT, send_each
 
 _REPLAYED_AT_ONCE = 2000
-# The topic judges the size, after compression, as it did when it first took the record.
+# The producer refuses no size. The broker checks it after compression, as it did the first time.
 _ANY_RECORD = {"message.max.bytes": 4 * MAX_RECORD_BYTES, "compression.type": "gzip"}
 _log = logging.getLogger(__name__)
 
 
 class _Replayed(msgspec.Struct):
     format: int = 1
-    stop: int = 0  # the first letter that has not been tried
+    stop: int = 0  # the first dead letter that has not been tried
     unsent: list[int] = []  # earlier ones that are to be tried again
 
 
@@ -83,7 +83,7 @@ def _read_replayed(path: Path) -> _Replayed:
 
 
 def _unsent(log: Log, replayed: _Replayed) -> Iterator[pl.DataFrame]:
-    """Of a message that was read more than once, only the newest letter."""
+    """The dead letters to replay. A message that was rejected twice appears once."""
     first, stop = min([replayed.stop, *replayed.unsent]), log.manifest.table(DEAD_LETTERS).stop
     wanted = (
         log.numbered(DEAD_LETTERS, first, stop)

@@ -28,7 +28,7 @@ class Page(NamedTuple):
 
 
 def claim_folder(folder: Path) -> Path:
-    """The demo's events file. Simulated events must never get into a real project."""
+    """Return the demo's events file. Refuse other folders: they may hold a real project."""
     events = folder / EVENTS_FILE
     if not events.exists() and folder.exists() and any(folder.iterdir()):
         raise ClickloomError(f"{folder} is not empty, and is not a demo. Name a new folder.")

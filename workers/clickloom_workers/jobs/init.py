@@ -27,7 +27,7 @@ def describe(field: Field) -> tuple[str, str]:
 
 
 def commented_settings() -> str:
-    """With dotted keys. TOML refuses a table twice, and users paste tables from the docs."""
+    """Keys are dotted so that users can paste tables from the docs: TOML allows a table once."""
     lines = [_HEADER]
     for _, settings in groupby(known_settings(), lambda each: each[0].rpartition(".")[0]):
         for key, field in settings:

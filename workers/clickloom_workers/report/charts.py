@@ -54,7 +54,7 @@ def traffic(timeline: Timeline, labels: Labels) -> list[Plot]:
 
 
 def delays(delays_s: Array, window: Duration) -> Plot:
-    """On a log scale. The first bar takes all that are quicker."""
+    """On a log scale. The first bar includes all shorter delays."""
     end = log10(max(window.us / 1e6, 2))
     edges = np.linspace(-0.3, end, 29)
     counts, _ = np.histogram(np.log10(np.clip(delays_s, 0.51, 0.999 * 10**end)), edges)
@@ -122,7 +122,7 @@ def gains(by_group: dict[str, Interval]) -> Plot:
 
 
 def live_scores(scores: Sequence[LiveQuality], measure: str, title: str) -> Plot | None:
-    """A model's scores are joined, so the line breaks where the version changes."""
+    """One line for each model version."""
     known = [(each, value) for each in scores if (value := getattr(each, measure)) is not None]
     if len(known) < 2:
         return None

@@ -75,7 +75,7 @@ def _number(value: float | None, pattern: str = ",") -> str:
 
 
 def _cards(registry: Registry) -> list[Card]:
-    """The newest first. The checks tell of damage that matters."""
+    """The newest first. Damaged cards are skipped; the health checks report the live one's."""
     cards = []
     with suppress(ClickloomError):
         for version in registry.versions()[::-1][:_VERSIONS]:

@@ -43,7 +43,7 @@ def time_axis(start_us: int, stop_us: int, most_ticks: int) -> Axis:
 class Shape(NamedTuple):
     tag: str
     attributes: dict[str, Any]
-    text: str = ""  # of a text; for other shapes, the tooltip
+    text: str = ""  # the content of a <text>, or the tooltip of any other shape
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Plot:
         self._text(0, 10, y.title, "start")
 
     def line(self, xs: _Numbers, ys: _Numbers, kind: str) -> None:
-        """It breaks where a value is NaN."""
+        """The line has a gap where a value is NaN."""
         path, pen = [], "M"
         for x, y in zip(xs, ys, strict=True):
             if isfinite(y):

@@ -34,7 +34,7 @@ class Roc:
 
 @dataclass(frozen=True, slots=True)
 class Reliability:
-    """By bins of the prediction that each hold the same number of predicted clicks."""
+    """Binned by prediction, with the same number of predicted clicks in each bin."""
 
     predicted: Array
     observed: Array
@@ -51,7 +51,7 @@ class Unseen:
 
 
 def score_unseen(project: Project, live: Live, on_progress: Progress) -> Unseen | None:
-    """The rows are those that a training run would draw now, so its checkpoint serves."""
+    """Uses the rows that a training run would sample now, so it can reuse that checkpoint."""
     with trainer_lock(project):
         labels = read_labels(project)
         with open_history(project) as history:

@@ -30,7 +30,7 @@ class Timeline:
 
 @dataclass(frozen=True, slots=True)
 class Latest:
-    """The last impressions to arrive, less those whose label is open or unknown."""
+    """The last impressions to arrive, without those whose label is still open or unknown."""
 
     impressions: int
     delays_s: Array

@@ -16,7 +16,7 @@ _TIMED_OUT = (
 
 
 class DeadlineProtocol(HttpToolsProtocol):
-    """Each request must be whole in time, counted from connecting or from the last response."""
+    """Closes a connection whose request is incomplete 10 s after connecting or responding."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
