@@ -114,7 +114,7 @@ def test_other_users_cannot_read_a_new_project_or_its_backup(demo, tmp_path):
 
 
 def test_version_is_the_newest_in_the_changelog(tmp_path):
-    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    changelog = (Path(__file__).parents[3] / "CHANGELOG.md").read_text()
     assert (
         clickloom(tmp_path, "--version").stdout.split()[-1] == re.findall("## (.*)", changelog)[0]
     )

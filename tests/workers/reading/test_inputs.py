@@ -87,7 +87,7 @@ def test_object_store_url_is_read_and_its_secret_never_shown(tmp_path, monkeypat
 @pytest.mark.parametrize("secret", ["hun/ter2", "12/hunter2", "hun?ter2", "hun#ter2", "hun[ter2"])
 def test_secret_that_would_end_the_host_is_refused_unshown(tmp_path, secret, monkeypatch):
     monkeypatch.setattr("pyarrow.fs.FileSystem", None)  # nothing may be contacted
-    monkeypatch.setattr("clickloom_workers.maintenance.backup_store.Vault", None)
+    monkeypatch.setattr("clickloom_workers.maintenance.backup_store.BackupStore", None)
     url = f"s3://key:{secret}@logs/events"
     for use in (lambda: read(tmp_path, url), lambda: open_backup_store(url).__enter__()):
         with pytest.raises(ClickloomError, match="Percent-encode") as refusal:
