@@ -80,7 +80,7 @@ def test_history_uses_the_fields_that_it_is_given(project, exported):
     own, other = (
         impressions(last.with_columns(advertiser_id=pl.lit(o))) for o in owners.gather([0, 5])
     )
-    assert impressions(last) == own != other
+    assert impressions(last) == impressions(last.with_columns(advertiser_id=None)) == own != other
 
 
 def test_history_is_feasts(project, exported):

@@ -5,11 +5,14 @@ from collections.abc import Collection
 import numpy as np
 import polars as pl
 
+from clickloom_featurestore.catalogue.changes import values_as_of
 from clickloom_featurestore.feast_plugin.historical import past_values
 from clickloom_featurestore.features.selection import KEYS, Selection
 from clickloom_featurestore.features.views import feature_views
+from clickloom_featurestore.log.reader import open_log
+from clickloom_featurestore.log.tables import CATALOGUE
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.settings.families import text_fields
+from clickloom_featurestore.settings.families import AD_FIELDS, text_fields
 from clickloom_featurestore.settings.input import InputSettings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
@@ -32,12 +35,29 @@ def history(
         raise ClickloomError(f"{unknown[0]} is not a view. Choose from {', '.join(known)}.")
     selection = Selection.of(settings, views)
     texts = {name: _texts(rows[name]) for name in text_fields(settings.attributes) if name in rows}
-    values = past_values(
-        project, [(selection, texts)], _times_us(rows["timestamp"], settings.input)
-    )
+    times_us = _times_us(rows["timestamp"], settings.input)
+    texts |= _completed_ad_fields(project, texts, times_us)
+    values = past_values(project, [(selection, texts)], times_us)
     columns = zip(selection.names, values, strict=True)
     found = rows.with_columns(pl.Series(*column, nan_to_null=True) for column in columns)
     return found.cast({"model_version": pl.Int64}) if "prediction" in views else found
+
+
+def _completed_ad_fields(
+    project: Project, texts: dict[str, list[str]], times_us: Array
+) -> dict[str, list[str]]:
+    """Where a row leaves a given field of its ad empty, the catalogue supplies it, as online."""
+    gappy = [name for name in AD_FIELDS if "" in texts.get(name, ())]
+    if "ad_id" not in texts or not gappy:
+        return {}
+    ads = pl.DataFrame({"time_us": times_us, "ad_id": pl.Series(texts["ad_id"]).str.strip_chars()})
+    completed = {}
+    with open_log(project.log) as log:
+        for name in gappy:
+            known = values_as_of(log.scan(CATALOGUE), ads.with_columns(field=pl.lit(name)))
+            pairs = zip(texts[name], known.fill_null(""), strict=True)
+            completed[name] = [given or value for given, value in pairs]
+    return completed
 
 
 def _texts(column: pl.Series) -> list[str]:
