@@ -1,10 +1,10 @@
-"""What counters cannot show: latent factors for the users and ads that were seen often."""
+"""Latent factors of frequent users and ads, whose dot product is added to the log odds."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from clickloom_models.click.sources import locate
+from clickloom_models.click.sources import last_at_most, locate
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array, kernel
 
@@ -22,11 +22,7 @@ def _add(
         for side in range(2):
             key = hashes[fields[side], row]
             first, size = (users, len(keys) - users) if side else (0, users)
-            at = first
-            while size > 1:
-                half = size >> 1
-                at += half * (keys[at + half] <= key)
-                size -= half
+            at = last_at_most(keys, first, size, key)
             places[side] = at if keys[at] == key else first
             known = known and (keys[at] == key or keys[first] == 0)
         for factor in range(factors.shape[1] if known else 0):

@@ -10,7 +10,7 @@ from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array, kernel
 
 CODES = 256
-_RARE = 1  # The code of every category without one of its own.
+_RARE = 1  # The code shared by all rare categories.
 _LEAST_CATEGORY_ROWS = 5
 _LLOYD_ROUNDS = 10
 

@@ -1,15 +1,15 @@
-"""Making predictions mean what they say: their spread, their level, and each position's share."""
+"""Calibration: the slope and intercept of the log odds, and each position's examination rate."""
 
 import numpy as np
 from scipy.optimize import brentq, minimize
 from scipy.special import expit
 
 from clickloom_models.click.bins import CODES
+from clickloom_models.click.options import MAX_POSITION
 from clickloom_models.jit import Array
 
-_SLOPE_PRIOR = 16.0  # The precision of the belief that the slope is 1.
-_CODE_PRIOR = 10.0  # And of the belief that a code needs no shift.
-_DEEPEST = 64
+_SLOPE_PRIOR = 16.0  # The precision of the Gaussian prior that the slope is 1.
+_CODE_PRIOR = 10.0  # The precision of the prior that a code's shift is 0.
 _PRIOR_CLICKS = 2.0
 
 
@@ -43,7 +43,7 @@ def fit_shift(logits: Array, clicked: Array, weights: Array) -> float:
 
 
 def fit_code_shifts(logits: Array, codes: Array, clicked: Array, weights: Array) -> Array:
-    """What to add to each code's log odds so that its clicks match: a Newton step from near by."""
+    """What to add to each code's log odds so that it predicts its clicks, by one Newton step."""
     predicted = expit(logits + fit_shift(logits, clicked, weights))
     errors = np.bincount(codes, weights * (clicked - predicted), CODES)
     return errors / (np.bincount(codes, weights * predicted * (1 - predicted), CODES) + _CODE_PRIOR)
@@ -53,12 +53,12 @@ def fit_examination(top_logits: Array, positions: Array, clicked: Array, weights
     """Examination rates relative to the top, in a position-based model.
 
     An ad's attraction is its predicted CTR at the top, so a position's rate is its clicks over
-    those that the same ads would have had there. A thin position leans on the one above.
+    those that the same ads would have had there. Each rate is smoothed toward the one above it.
     """
-    slots = np.clip(positions, 1, _DEEPEST) - 1
+    slots = np.clip(positions, 1, MAX_POSITION) - 1
     clicks = np.bincount(slots, weights * clicked)
     top = slots == 0
-    level = fit_shift(top_logits[top], clicked[top], weights[top])  # as it was in these rows
+    level = fit_shift(top_logits[top], clicked[top], weights[top])  # calibrated to these rows
     at_top = np.bincount(slots, weights * expit(top_logits + level))
     rates = np.ones(len(clicks))
     for slot in range(1, len(rates)):

@@ -7,7 +7,7 @@ import numpy as np
 from clickloom_models.click.bins import CODES
 from clickloom_models.jit import Array, kernel
 
-LEVELS = 10  # Neighbouring bins merge into this many, missing included, to keep entries full.
+LEVELS = 10  # Neighbouring bins merge into this many, missing included, so that no pair is rare.
 
 
 @kernel

@@ -7,16 +7,15 @@ import numpy as np
 
 from clickloom_models.click.encoder import blocks
 from clickloom_models.click.ftrl import fit_ftrl
-from clickloom_models.click.trend import tally
+from clickloom_models.click.trend import sum_by_code
 from clickloom_models.jit import Array
 
-_ROW_VISITS = 1_000_000  # Fewer rows than this are passed over again,
-_MOST_PASSES = 3  # up to this many times.
+_ROW_VISITS, _MOST_PASSES = 1_000_000, 3  # Smaller data gets more passes, up to this many.
 
 
 def select(codes: Array, clicked: Array) -> Array:
     """The columns whose click rates differ between codes by more than chance gives on average."""
-    shown, clicks = tally(codes, np.ones_like(clicked)), tally(codes, clicked)
+    shown, clicks = sum_by_code(codes, np.ones_like(clicked)), sum_by_code(codes, clicked)
     rate = (clicked.sum() + 0.5) / (len(clicked) + 1)
     deviations = (clicks - rate * shown) ** 2 / (np.maximum(shown, 1) * rate * (1 - rate))
     return np.flatnonzero(deviations.sum(axis=1) > np.maximum((shown > 0).sum(axis=1) - 1, 1))
@@ -37,7 +36,7 @@ class Design:
         return cls(matrix, columns, clicked, weights)
 
     def fit(self, start: Array, logits: Array, rate: float, l1: float) -> Array:
-        """float32 [column, code]: `start`, corrected on the first rows, whose `logits` it gave."""
+        """float32 [column, code]: `start` plus a fit to the first rows. `logits` are `start`'s."""
         rows = len(logits)
         passes = min(max(_ROW_VISITS // rows, 1), _MOST_PASSES)
         arrays = self.matrix[:rows], self.clicked[:rows], self.weights[:rows]

@@ -41,7 +41,7 @@ class Measures:
         return self.sources.names + self.history.names
 
     def numbers(self, rows: FeatureRows, past: Array | None = None) -> Array:
-        """float32 [name, row]. Training rows bring what the tables held in their `past`."""
+        """float32 [name, row]. In training, `past` has the tables' values at each row's time."""
         numbers = self.sources.numbers(rows, len(self.history.names))
         first = len(numbers) - len(self.history.names)
         if past is None:

@@ -3,7 +3,7 @@
     log odds = offset + user's level + user's discernment * ad's quality + tastes . traits
 
 This is item response theory's two-parameter model with latent factors added. Unlike COEC, an ad's
-quality allows for who saw the ad, and a user who clicks at random has little say in it.
+quality is adjusted for who saw the ad, and a user who clicks at random barely affects it.
 """
 
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from clickloom_models.jit import Array
 # The priors' precisions: a user's level, discernment and tastes; an ad's constant 1, its quality
 # and its traits.
 _USER, _AD = (1.0, 5.0, 2.5), (1e7, 3.0, 10.0)
-_SIDE_PRECISION = 1.0  # Of what a query or an owner says of its ads, as a share of an ad's own.
+_SIDE_PRECISION = 1.0  # Of a side feature's effect, relative to the prior of an ad's own factors.
 _ROUNDS, _SIDE_STEPS = 30, 5
 _LEAST_CURVATURE = 0.02  # Keeps a Newton step short where a prediction is near 0 or 1.
 
@@ -34,7 +34,7 @@ class Clicks(NamedTuple):
 def factorize(rows: Clicks, user_count: int, sides: sparray, rank: int) -> tuple[Array, Array]:
     """[user, (level, discernment, *tastes)] and [ad, (1, quality, *traits)].
 
-    `sides` is [ad, query or owner]. Ads that share those are expected to be alike.
+    `sides` is [ad, query or advertiser]. Ads that share those get a similar prior mean.
     """
     users, ads, offsets, clicked, weights = _merged(rows)
     pattern = ads, np.searchsorted(users, np.arange(user_count + 1))
@@ -44,21 +44,22 @@ def factorize(rows: Clicks, user_count: int, sides: sparray, rank: int) -> tuple
     user_means[:, 1] = ad_means[:, 0] = 1
     user_factors, ad_factors = user_means, ad_means.copy()
     ad_factors[:, 2:] = np.random.default_rng(0).normal(0, _AD[2] ** -0.5, (shape[1], rank))
-    doubt = np.zeros((shape[1], rank + 2, rank + 2))
+    cov = np.zeros((shape[1], rank + 2, rank + 2))
     side_effects = np.zeros((sides.shape[1], rank + 1))
 
     def linearized() -> tuple[csr_array, csr_array]:
+        """The linear and squared terms of each pair's log likelihood."""
         products = np.einsum("ij,ij->i", user_factors.take(users, 0), ad_factors.take(ads, 0))
         chances = expit(offsets + products)
-        hold = weights * np.maximum(chances * (1 - chances), _LEAST_CURVATURE)
-        pull = weights * (clicked - chances) + hold * products
-        return csr_array((pull, *pattern), shape), csr_array((hold, *pattern), shape)
+        square = weights * np.maximum(chances * (1 - chances), _LEAST_CURVATURE)
+        linear = weights * (clicked - chances) + square * products
+        return csr_array((linear, *pattern), shape), csr_array((square, *pattern), shape)
 
     for _ in range(_ROUNDS):
-        pull, hold = linearized()
-        user_factors, doubt = _solve(pull, hold, ad_factors, doubt, user_means, user_precision)
-        pull, hold = linearized()
-        ad_factors, doubt = _solve(pull.T, hold.T, user_factors, doubt, ad_means, ad_precision)
+        linear, square = linearized()
+        user_factors, cov = _solve(linear, square, ad_factors, cov, user_means, user_precision)
+        linear, square = linearized()
+        ad_factors, cov = _solve(linear.T, square.T, user_factors, cov, ad_means, ad_precision)
         side_effects = _ridge(sides, ad_factors[:, 1:], side_effects)
         ad_means[:, 1:] = sides @ side_effects
     return user_factors, ad_factors
@@ -75,13 +76,13 @@ def _merged(rows: Clicks) -> Clicks:
 
 
 def _solve(
-    pull: sparray, hold: sparray, other: Array, doubt: Array, means: Array, precision: Array
+    linear: sparray, square: sparray, other: Array, cov: Array, means: Array, precision: Array
 ) -> tuple[Array, Array]:
-    """One side's posterior means and covariances, given the other's."""
+    """One side's posterior means and covariances, given the other's: `other` and `cov`."""
     count, width = other.shape
-    moments = (other[:, :, None] * other[:, None, :] + doubt).reshape(count, -1)
-    covariances = np.linalg.inv((hold @ moments).reshape(-1, width, width) + np.diag(precision))
-    return np.einsum("ijk,ik->ij", covariances, pull @ other + means * precision), covariances
+    moments = (other[:, :, None] * other[:, None, :] + cov).reshape(count, -1)
+    covariances = np.linalg.inv((square @ moments).reshape(-1, width, width) + np.diag(precision))
+    return np.einsum("ijk,ik->ij", covariances, linear @ other + means * precision), covariances
 
 
 def _ridge(sides: sparray, targets: Array, start: Array) -> Array:

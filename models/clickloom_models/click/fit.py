@@ -25,14 +25,14 @@ from clickloom_models.click.forest import Forest
 from clickloom_models.click.model import ClickModel, log_odds
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.click.sources import CLOCK, is_excluded
-from clickloom_models.click.trend import Trend, tally
+from clickloom_models.click.trend import Trend, sum_by_code
 from clickloom_models.errors import ClickloomError
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
 
 _LEAST_ROWS = 10
 _REFIT_STEPS = 5
-_CALIBRATION_CLICKS = 4000  # The level is set on newest rows that hold at least this many.
+_CALIBRATION_CLICKS = 4000  # The intercept is fitted to the newest rows with this many clicks.
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,7 +61,7 @@ class _Labelled:
         return cls(rows, clicked, weights, fitted)
 
     def labels(self) -> tuple[Array, Array, float]:
-        """The fitted rows' clicks, weights and log odds. Penalties count in clicks of weight 1."""
+        """The fitted rows' labels, weights and mean log odds. A click's mean weight becomes 1."""
         clicked, weights = self.clicked[self.fitted], self.weights[self.fitted]
         weights /= weights[clicked > 0].mean()
         odds = (weights @ clicked + 0.5) / (weights @ (1 - clicked) + 0.5)
@@ -76,23 +76,11 @@ class _Labelled:
         return codes
 
 
-def fit_click_model(
-    rows: FeatureRows,
-    clicked: Array,
-    options: ModelOptions,
-    *,
-    top_only: bool,
-    weights: Array | None = None,
-) -> ClickModel:
-    """Fit to rows of all positions, in time order. A weight is the rows that one stands for.
-
-    With `top_only` the logistic sees position 1 alone, and the others scale from it.
-    """
-    return ClickFitter(options, top_only=top_only).fit(rows, clicked, weights)
-
-
 class ClickFitter:
-    """It remembers what `fit` chose, so that `refit` has only to weigh and count."""
+    """Fits to rows of all positions, in time order. A weight is the impressions a row stands for.
+
+    With `top_only` the logistic sees position 1 alone, and the other positions scale from it.
+    """
 
     def __init__(self, options: ModelOptions, *, top_only: bool) -> None:
         self._options, self._top_only = options, top_only
@@ -103,7 +91,7 @@ class ClickFitter:
             return self._fit(_Labelled.of(rows, clicked, weights, self._top_only))
 
     def refit(self, rows: FeatureRows, clicked: Array, weights: Array | None = None) -> ClickModel:
-        """To more rows of the same log, with the same bins, trees, strengths and blend."""
+        """Fit to more rows, keeping the bins, trees, hyperparameters and blend that `fit` chose."""
         given = _Labelled.of(rows, clicked, weights, self._top_only)
         with threadpool_limits(1):
             encoder, past = refit_history(
@@ -111,7 +99,7 @@ class ClickFitter:
             )
             codes = given.codes(encoder, past, 0)
             design = Design.of(codes, self._terms, *given.labels()[:2])
-            model, scored = self._weigh(given, encoder, past, codes, design)
+            model, scored = self._fit_weights(given, encoder, past, codes, design)
             if self._blend is None:
                 return model
             pairs, rank = Pairs.of(rows, given.fitted), self._options.affinity_factors
@@ -124,7 +112,7 @@ class ClickFitter:
         codes = given.codes(encoder, past, options.trees)
 
         # 2. Selection, trend and trees, from the early rows.
-        clicked, weights, base = given.labels()
+        clicked, weights, mean_logit = given.labels()
         early = len(fitted) - max(round(len(fitted) * options.validation_share), 1)
         plain = codes[: encoder.first_tree]
         selected = select(plain, clicked[:early]) if options.selection else np.arange(len(plain))
@@ -132,20 +120,20 @@ class ClickFitter:
         self._trend = None
         if options.trend and len(selected):
             self._trend = Trend(encoder, plain, selected, clicked, weights)
-            start = self._trend.fit(plain, clicked[:early], weights[:early], base)
+            start = self._trend.fit(plain, clicked[:early], weights[:early], mean_logit)
         if options.trees:
-            unexplained = Rows(plain, clicked, weights, log_odds(plain, start, base))
+            unexplained = Rows(plain, clicked, weights, log_odds(plain, start, mean_logit))
             forest, leaf_values = _grow(encoder, unexplained, early, options)
             encoder, start = replace(encoder, forest=forest), np.concatenate([start, leaf_values])
             codes = codes[: len(start)]
             forest.encode(codes, len(plain))
 
-        # 3. Choose the strengths on the late rows, then weigh on all.
+        # 3. Choose the hyperparameters on the late rows, then fit the weights to all.
         self._encoder, self._start = encoder, start
         self._terms = np.append(selected, np.arange(len(plain), len(codes)))
         design = Design.of(codes, self._terms, clicked, weights)
-        self._choice = _choose(design, codes, start, base, early, options)
-        model, scored = self._weigh(given, encoder, past, codes, design)
+        self._choice = _choose(design, codes, start, mean_logit, early, options)
+        model, scored = self._fit_weights(given, encoder, past, codes, design)
 
         # 4. Latent factors, if they help on the late rows.
         self._blend: Blend | None = None
@@ -158,22 +146,23 @@ class ClickFitter:
             return model
         return replace(model, affinity=pairs.fit_affinity(scored, self._blend, rank))
 
-    def _weigh(
+    def _fit_weights(
         self, given: _Labelled, encoder: Encoder, past: Array, codes: Array, design: Design
     ) -> tuple[ClickModel, Rows]:
         """A calibrated model with no affinity, and the fitted rows as it scores them."""
-        (clicked, weights, base), choice, start = given.labels(), self._choice, self._start.copy()
+        clicked, weights, mean_logit = given.labels()
+        choice, start = self._choice, self._start.copy()
         if self._trend:
             plain = codes[: encoder.first_tree]
-            start[: len(plain)] = self._trend.fit(plain, clicked, weights, base, _REFIT_STEPS)
-        table = design.fit(start, log_odds(codes, start, base), choice.rate, choice.l1)
+            start[: len(plain)] = self._trend.fit(plain, clicked, weights, mean_logit, _REFIT_STEPS)
+        table = design.fit(start, log_odds(codes, start, mean_logit), choice.rate, choice.l1)
         table *= choice.slope
         if "position" in encoder.names:  # The penalty must not leave a position miscalibrated.
             at = encoder.names.index("position")
             table[at] += fit_code_shifts(log_odds(codes, table, 0.0), codes[at], clicked, weights)
-        means = (tally(codes, weights) * table).sum(axis=1) / weights.sum()
+        means = (sum_by_code(codes, weights) * table).sum(axis=1) / weights.sum()
 
-        # The level, and the positions' shares, are set on the newest rows.
+        # The intercept and the examination rates are fitted to the newest rows.
         early = int(len(clicked) * (1 - self._options.validation_share))
         recent = min(early, np.flatnonzero(clicked)[-_CALIBRATION_CLICKS:][0])
         if clicked[recent:].sum() < _CALIBRATION_CLICKS:
@@ -189,7 +178,7 @@ class ClickFitter:
 
 
 def _examination(model: ClickModel, given: _Labelled, past: Array, recent: int) -> Array:
-    # A sample may hold few of the lower rows, so their rates can need a longer stretch.
+    # A sample may hold few of the lower rows, so their rates can need a longer period.
     rows = given.rows
     lower = np.flatnonzero((rows.positions != 1) & (given.clicked > 0))[-_CALIBRATION_CLICKS:]
     newest = np.arange(lower.min(initial=given.fitted[recent]), len(rows))
@@ -213,21 +202,21 @@ def _grow(encoder: Encoder, rows: Rows, early: int, options: ModelOptions) -> tu
         rows.codes[: encoder.first_pair].take(chosen, axis=1, out=codes[:-1], mode="clip")
         return Rows(codes, *(array[chosen] for array in rows[1:]))
 
-    # In a short log, the clock would let a tree single out one stretch of the past.
+    # In a short log, the clock would let a tree memorize one period.
     columns = np.flatnonzero([name not in CLOCK for name in encoder.names])
     grown, held = map(part, np.split(np.arange(len(rows.clicked)), [early]))
     return boost(grown, held, columns, options.trees if len(columns) else 0, options.tree_depth)
 
 
 def _choose(
-    design: Design, codes: Array, start: Array, base: float, early: int, options: ModelOptions
+    design: Design, codes: Array, start: Array, mean_logit: float, early: int, options: ModelOptions
 ) -> _Choice:
     """The best learning rate at a middling L1 strength, then the best strength at that rate."""
-    early_logits, late_codes = log_odds(codes, start, base)[:early], codes[:, early:].copy()
+    early_logits, late_codes = log_odds(codes, start, mean_logit)[:early], codes[:, early:].copy()
 
     @cache
     def trial(rate: float, l1: float) -> _Choice:
-        logits = log_odds(late_codes, design.fit(start, early_logits, rate, l1), base)
+        logits = log_odds(late_codes, design.fit(start, early_logits, rate, l1), mean_logit)
         slope, loss = fit_slope(logits, design.clicked[early:], design.weights[early:])
         return _Choice(loss, rate, l1, slope)
 

@@ -1,7 +1,7 @@
 """Fitting the affinity: a factorization of the clicks, blended with the logistic's log odds.
 
-The counters already tell part of what the factors do. So the blend is learned on rows later than
-those that were factorized, and there is no affinity unless it helps on them.
+The factors partly repeat the counters. So their weights (the blend) are fitted on rows later than
+those that were factorized, and the affinity is left out unless it lowers the loss on those rows.
 """
 
 from dataclasses import dataclass
@@ -15,15 +15,15 @@ from clickloom_models.click.affinity import FIELDS, Affinity
 from clickloom_models.click.boosting import Rows
 from clickloom_models.click.calibration import fit_shift
 from clickloom_models.click.factorization import Clicks, factorize
+from clickloom_models.click.options import MAX_POSITION
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
 
-_SIDES = {"query": 1.0, "advertiser_id": 0.6}  # How much each may say of an ad.
+_SIDES = {"query": 1.0, "advertiser_id": 0.6}  # The scale of each as an ad's side feature.
 _LEAST_ROWS, _MOST_IDS = 10, 50_000
 _LEAST_KNOWN_SHARE = 0.05  # Of the late rows: those whose user and ad both have factors.
 _PRIOR_CLICKS = 2.0
-_DEEPEST = 64
-_CHANCE = 0.00135  # Of a useless blend passing: three standard errors.
+_CHANCE = 0.00135  # That a useless blend passes the test: three standard errors.
 _NEWTON_STEPS = 6
 
 
@@ -37,7 +37,7 @@ class Blend:
 class _Factors:
     users: Array
     ads: Array
-    log_coecs: Array  # [ad]. Less the quality, it is what the ad's counters have wrong.
+    log_coecs: Array  # [ad]. Its difference from the ad's quality is the counters' bias.
 
     def terms(self, users: Array, ads: Array) -> Array:
         """[row, (level, quality, log COEC, discernment, tastes)]."""
@@ -58,7 +58,7 @@ class _Factors:
 
 @dataclass(frozen=True, slots=True)
 class Pairs:
-    """Who saw which ad. Place 0 gathers the ids that are rare or missing."""
+    """Each row's user and ad, as indexes into the keys. Index 0 is for rare and missing ids."""
 
     user_keys: Array
     ad_keys: Array
@@ -74,7 +74,7 @@ class Pairs:
 
         (user_keys, users), (ad_keys, ads) = map(common, FIELDS)
         sides = ((size, common(name)[1]) for name, size in _SIDES.items() if name in rows.fields)
-        positions = rows.positions[fitted].clip(0, _DEEPEST)
+        positions = rows.positions[fitted].clip(0, MAX_POSITION)
         return cls(user_keys, ad_keys, users, ads, tuple(sides), positions)
 
     def fit_blend(self, rows: Rows, early: int, rank: int) -> Blend | None:
@@ -83,7 +83,7 @@ class Pairs:
             return None
         terms = self._factorize(rows, early, rank).terms(users, ads)
         late = Rows(rows.codes, rows.clicked[early:], rows.weights[early:], rows.logits[early:])
-        # The logistic's own level and slope on these rows are no merit of the factors.
+        # The logistic's intercept and slope on these rows are refitted first, as the baseline.
         ones = np.ones(len(users))
         _, alone = _regress(late, np.column_stack([ones, late.logits - late.logits.mean()]))
         found, both = _regress(alone, np.column_stack([ones, terms]))

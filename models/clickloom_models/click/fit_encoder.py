@@ -18,7 +18,7 @@ from clickloom_models.jit import Array
 
 _SAMPLE_ROWS = 20_000
 _GROUPS = ("segment_", "user_peers_", "user_query_segment_")
-# Counters speak for these fields. Every other field is context.
+# These fields reach the model only through their counters. Every other field is context.
 _IDS = frozenset(
     {"impression_id", "request_id", "query", "user_id", "ad_id", "title", "description", "url"}
     | {"bid_term", "ad_group_id", "campaign_id", "advertiser_id"}
@@ -35,7 +35,7 @@ def sample_of(rows: Array, most: int) -> Array:
 def fit_encoder(
     rows: FeatureRows, clicked: Array, weights: Array, fitted: Array, options: ModelOptions
 ) -> tuple[Encoder, Array]:
-    """An encoder with no trees, binned to suit the `fitted` rows, and every row's past."""
+    """An encoder with no trees, binned to suit the `fitted` rows, and the tables' past values."""
     chosen = sample_of(fitted, _SAMPLE_ROWS)
     sample = rows.take(chosen)
     measures, past = _fit_measures(rows, clicked, weights, sample, options)
@@ -64,7 +64,7 @@ def fit_encoder(
 def refit_history(
     encoder: Encoder, rows: FeatureRows, clicked: Array, weights: Array, options: ModelOptions
 ) -> tuple[Encoder, Array]:
-    """The same encoder with its tables counted from these rows, and every row's past."""
+    """The same encoder with its tables counted from these rows, and their past values."""
     measures = encoder.measures
     history, past = _replay(measures.sources, measures.segments, rows, clicked, weights, options)
     return replace(encoder, measures=replace(measures, history=history)), past

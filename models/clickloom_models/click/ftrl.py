@@ -10,9 +10,9 @@ from clickloom_models.click.bins import CODES
 from clickloom_models.jit import Array, inline_kernel, kernel, prefetch
 
 _BETA = np.float32(1)
-_STRETCHES = 32  # The weights are averaged over the ends of the later half of these.
+_STAGES = 32  # Training runs in stages. The weights after each of the later half are averaged.
 _RUN = 4  # Neighbouring rows that are shuffled as one, and scored side by side.
-_RUNS_AHEAD, _MOST_RUNS = 3, 64
+_PREFETCH_RUNS, _MOST_RUNS = 3, 64
 
 
 @kernel
@@ -26,7 +26,7 @@ def _highest_codes(design: Array) -> Array:
 
 @inline_kernel
 def _add_run(
-    rows: tuple[Array, ...], first: int, ahead: int, starts: Array, w: Array, sums: Array
+    rows: tuple[Array, ...], first: int, upcoming: int, starts: Array, w: Array, sums: Array
 ) -> None:
     """Add to each weight's sum of gradients, and to the imaginary part their squares."""
     design, clicked, weights, offsets = rows
@@ -36,7 +36,7 @@ def _add_run(
     sum_a = sum_b = sum_c = sum_d = np.float32(0)
     for term in range(len(starts)):
         # This also keeps the compiler from using gather instructions, which are slower here.
-        prefetch(design, ahead * len(starts) + _RUN * term)
+        prefetch(design, upcoming * len(starts) + _RUN * term)
         start = starts[term]
         sum_a += w[start + a[term]]
         sum_b += w[start + b[term]]
@@ -83,11 +83,11 @@ def _learn(
         safe = np.sqrt(_RUN * (seen + first)) / (_RUN * terms * rate + 1e-9)
         stop = min(first + 1 + int(min(safe, _MOST_RUNS)), len(runs))
         for at in range(first, stop):
-            ahead = runs[min(at + _RUNS_AHEAD, len(runs) - 1)]
-            prefetch(rows[1], ahead)
-            prefetch(rows[2], ahead)
-            prefetch(rows[3], ahead)
-            _add_run(rows, runs[at], ahead, starts, w, sums)
+            upcoming = runs[min(at + _PREFETCH_RUNS, len(runs) - 1)]
+            prefetch(rows[1], upcoming)
+            prefetch(rows[2], upcoming)
+            prefetch(rows[3], upcoming)
+            _add_run(rows, runs[at], upcoming, starts, w, sums)
         _move(state, parts, rate, l1)
         first = stop
 
@@ -115,13 +115,13 @@ def fit_ftrl(
     starts = np.cumsum(sizes) - sizes
     state, total = np.zeros((3, sizes.sum()), np.float32), np.zeros(sizes.sum(), np.float32)
     rows, seen = (design, clicked, weights, offsets), 0
-    for done, stretch in enumerate(np.array_split(order, _STRETCHES), 1):
-        # The penalty grows with the loss seen so far, so every stretch aims at one optimum.
-        penalty = np.float32(l1 * passes * done / _STRETCHES)
-        _learn(rows, stretch, seen, starts, state, np.float32(rate), penalty)
-        seen += len(stretch)
-        if done > _STRETCHES // 2:
+    for done, stage in enumerate(np.array_split(order, _STAGES), 1):
+        # The penalty grows with the rows seen, so that every stage has the same optimum.
+        penalty = np.float32(l1 * passes * done / _STAGES)
+        _learn(rows, stage, seen, starts, state, np.float32(rate), penalty)
+        seen += len(stage)
+        if done > _STAGES // 2:
             total += state[2]
     table = np.zeros((len(sizes), CODES), np.float32)
-    table[np.arange(CODES) < sizes[:, None]] = total / (_STRETCHES // 2)
+    table[np.arange(CODES) < sizes[:, None]] = total / (_STAGES // 2)
     return table

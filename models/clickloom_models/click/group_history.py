@@ -4,25 +4,23 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clickloom_models.click.options import MAX_POSITION
 from clickloom_models.click.segments import UCOEC
+from clickloom_models.click.sources import last_at_most
 from clickloom_models.jit import Array, kernel
 
-# A training row sees the tables as they stood when its period began, as a served row sees
-# those of the last training. That also keeps its own label, and every later one, from it.
+# The training rows are split into this many periods. A row reads the tables as of its period's
+# start, so it sees neither its own label nor a later one, just as when it is served.
 _PERIODS = 16
-_DEEPEST = 64
 
 
 @kernel
 def _look_up(starts: Array, known: Array, entries: Array, keys: Array, out: Array) -> None:
     for table in range(len(keys)):
         for row in range(keys.shape[1]):
-            at, size = starts[table], starts[table + 1] - starts[table]
-            while size > 1:
-                half = size >> 1
-                at += half * (known[at + half] <= keys[table, row])
-                size -= half
-            found = size == 1 and known[at] == keys[table, row]
+            size = starts[table + 1] - starts[table]
+            at = last_at_most(known, starts[table], size, keys[table, row])
+            found = size > 0 and known[at] == keys[table, row]
             out[2 * table, row] = entries[at, 0] if found else np.float32(np.nan)
             out[2 * table + 1, row] = entries[at, 1] if found else np.float32(np.nan)
 
@@ -55,7 +53,7 @@ def replay(
     bounds = np.append(np.unique(np.searchsorted(times_us, cuts)), len(times_us))
     periods = [slice(*bounds[at : at + 2]) for at in range(len(bounds) - 1)]
     clicks = clicked * weights
-    expected = _expected_clicks(np.clip(positions, 0, _DEEPEST), clicks, weights, periods)
+    expected = _expected_clicks(np.clip(positions, 0, MAX_POSITION), clicks, weights, periods)
 
     past = np.empty((2 * len(tables), len(times_us)), np.float32)
     names: list[str] = []
@@ -90,7 +88,7 @@ def _entries(totals: Array) -> Array:
 def _expected_clicks(slots: Array, clicks: Array, weights: Array, periods: list[slice]) -> Array:
     """Each row's weight times its position's CTR, as known when its period ended."""
     expected = np.empty(len(slots))
-    clicked, shown = np.zeros((2, _DEEPEST + 1))
+    clicked, shown = np.zeros((2, MAX_POSITION + 1))
     for period in periods:
         clicked += np.bincount(slots[period], clicks[period], len(shown))
         shown += np.bincount(slots[period], weights[period], len(shown))

@@ -5,6 +5,7 @@ from typing import Annotated, Any
 from msgspec import Meta, Struct, field
 
 MAX_BINS = 64
+MAX_POSITION = 64  # Deeper positions share its click rate.
 
 CONJUNCTIONS = (
     ("query_ad_coec", "user_coec"),

@@ -1,6 +1,6 @@
 """Groups of users, queries and ads, and the keys under which their click history is kept.
 
-A row's groups follow from its counter features, so a user, query or ad never seen has one too.
+A row's groups follow from its counter features, so a new user, query or ad has a group too.
 """
 
 from dataclasses import dataclass

@@ -7,18 +7,28 @@ from functools import lru_cache
 import numpy as np
 
 from clickloom_models.click.options import ModelOptions
+from clickloom_models.coec import STATISTICS
 from clickloom_models.feature_rows import FeatureRows
-from clickloom_models.jit import Array, kernel
+from clickloom_models.jit import Array, inline_kernel, kernel
 
 CLOCK = ("hour", "weekday")  # In UTC; Monday is 0.
 _HOUR_US = 3_600_000_000
-_STATISTICS = ("coec", "expected_clicks", "impressions", "clicks")
 
 
 @lru_cache(maxsize=256)
 def locate(wanted: tuple[str, ...], among: tuple[str, ...]) -> Array:
     """Where each wanted name is, or -1."""
     return np.array([among.index(name) if name in among else -1 for name in wanted], np.int64)
+
+
+@inline_kernel
+def last_at_most(keys: Array, at: int, size: int, key: np.uint64) -> int:
+    """Binary search of `size` sorted keys from `at`. Returns `at` if all are above `key`."""
+    while size > 1:
+        half = size >> 1
+        at += half * (keys[at + half] <= key)
+        size -= half
+    return at
 
 
 def is_excluded(name: str, options: ModelOptions) -> bool:
@@ -78,8 +88,8 @@ def _extend(
 class Sources:
     """Its columns are the given features, position, hour, weekday, smoothed COECs, exposures.
 
-    A position's CTR mixes its visibility with the quality of the ads that win it, so COEC
-    understates an ad that stood high. Its exposure, expected clicks per impression, tells how high.
+    Top positions go to good ads, so their CTR is high and COEC understates an ad shown there. The
+    ad's exposure, its expected clicks per impression, lets the model correct for that.
     """
 
     given: tuple[str, ...]
@@ -137,7 +147,7 @@ def _gates(given: tuple[str, ...]) -> list[tuple[int, int]]:
         (given.index(name), at)
         for at, gate in enumerate(given)
         if gate.startswith("user_") and gate.endswith("_impressions")
-        for statistic in _STATISTICS
+        for statistic in STATISTICS
         if (name := gate.removesuffix("impressions") + statistic) in given
     ]
 

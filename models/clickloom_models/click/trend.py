@@ -1,7 +1,7 @@
 """Smooth curves across each feature's bins, for the L1 logistic to start from.
 
-A weight for each bin, fitted alone, ignores that neighbouring bins are alike, and spends the
-clicks on thousands of noisy estimates. A ridge logistic on a few curves a feature needs far fewer.
+Fitting each bin's weight alone ignores that neighbouring bins are alike, and gives thousands of
+noisy estimates. A ridge logistic on a few polynomials for each feature needs far fewer clicks.
 """
 
 from collections.abc import Iterator
@@ -28,7 +28,7 @@ _CODE = np.arange(CODES)
 
 
 @kernel
-def tally(codes: Array, amounts: Array) -> Array:
+def sum_by_code(codes: Array, amounts: Array) -> Array:
     """float64 [column, code]: the amounts of the first rows, summed by code."""
     totals = np.zeros((len(codes), CODES), np.float64)
     # Four columns at once, since a run of one code makes each sum wait for the last.
@@ -50,7 +50,7 @@ class Trend:
     def __init__(
         self, encoder: Encoder, codes: Array, selected: Array, clicked: Array, weights: Array
     ) -> None:
-        shares = tally(codes, weights) / weights.sum()
+        shares = sum_by_code(codes, weights) / weights.sum()
         columns, curves = [0], [np.ones(CODES)]  # The intercept.
         for column in selected:
             for curve in _curves(encoder, column, shares[column]):
@@ -59,7 +59,7 @@ class Trend:
         self._columns, self._curves = np.array(columns), np.array(curves, np.float32)
         self._point = np.zeros(len(columns))
 
-        # The features repeat each other. With the loss made round, a few steps reach its floor.
+        # The features are correlated. Whitening by the Hessian lets L-BFGS converge in a few steps.
         sample = codes[:, :: len(clicked) // _CURVATURE_ROWS + 1]
         values = np.array([c[sample[at]] for at, c in zip(columns, self._curves, strict=True)])
         clicks = weights @ clicked
@@ -70,15 +70,15 @@ class Trend:
         self._whiten = solve_triangular(cholesky(curvature), identity)
 
     def fit(
-        self, codes: Array, clicked: Array, weights: Array, base: float, steps: int = _STEPS
+        self, codes: Array, clicked: Array, weights: Array, bias: float, steps: int = _STEPS
     ) -> Array:
-        """float32 [column, code]: what each code adds to `base`, from the rows that have labels."""
+        """float32 [column, code]: what each code adds to `bias`, fitted to the labelled rows."""
 
         def loss(point: Array) -> tuple[float, Array]:
             amounts = self._whiten @ point
-            logits = log_odds(codes, self._table(amounts, len(codes)), base)[: len(clicked)]
+            logits = log_odds(codes, self._table(amounts, len(codes)), bias)[: len(clicked)]
             errors = (weights * (expit(logits) - clicked)).astype(np.float32)
-            slopes = (tally(codes, errors)[self._columns] * self._curves).sum(axis=1)
+            slopes = (sum_by_code(codes, errors)[self._columns] * self._curves).sum(axis=1)
             total = weights @ (np.logaddexp(0, logits) - clicked * logits)
             return total + amounts @ amounts / 2, (slopes + amounts) @ self._whiten
 

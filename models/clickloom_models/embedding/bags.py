@@ -6,7 +6,7 @@ import numpy as np
 
 from clickloom_models.embedding.lanes import LANES, equal_lanes, prefetch_row
 from clickloom_models.embedding.state import USED
-from clickloom_models.embedding.vocabulary import find_row, prefetch_ahead
+from clickloom_models.embedding.vocabulary import find_row, prefetch_tokens
 from clickloom_models.jit import Array, inline_kernel, kernel, prefetch
 from clickloom_models.text.tokens import FIRST_TOKEN, HASH, Words
 
@@ -19,7 +19,7 @@ class Bags(NamedTuple):
 
     spans: Array  # int32 [row, part, 2]: the start and stop in `rows` and `words`
     rows: Array  # uint32, with a block to spare at the end
-    words: Array  # int64: who owned the row, since it may change hands
+    words: Array  # int64: the hash of the row's word, since a row can be reassigned
 
 
 @kernel
@@ -41,7 +41,7 @@ def find_bags(
             if known[text, 0] == _UNRESOLVED:
                 known[text, 0] = count
                 for token in range(bounds[text, FIRST_TOKEN], bounds[text + 1, FIRST_TOKEN]):
-                    prefetch_ahead(buckets, links, owners, tokens, token)
+                    prefetch_tokens(buckets, links, owners, tokens, token)
                     row = find_row(buckets, links, owners, tokens[token, HASH])
                     rows[count], words[count] = row, tokens[token, HASH]
                     count += row >= 0
@@ -62,7 +62,7 @@ def size_of(bags: Bags, impression: int, part: int) -> int:
 
 @inline_kernel
 def still_owned(bags: Bags, owners: Array, impression: int) -> bool:
-    """False if one of the impression's rows has changed hands since it was looked up."""
+    """False if one of the impression's rows was reassigned since it was looked up."""
     for part in range(3):
         for at in range(bags.spans[impression, part, 0], bags.spans[impression, part, 1]):
             if owners[bags.rows[at]] != bags.words[at]:
@@ -72,7 +72,7 @@ def still_owned(bags: Bags, owners: Array, impression: int) -> bool:
 
 @inline_kernel
 def may_train(bags: Bags, header: Array, owners: Array, impression: int) -> bool:
-    """While anything trains, rows change hands only when all are in use."""
+    """A trainer reassigns rows only when the matrix is full, so until then nothing is checked."""
     return header[USED] < len(owners) or still_owned(bags, owners, impression)
 
 

@@ -30,7 +30,7 @@ class FittedRows:
         return self._has_texts(rows.texts) & ~(rows.times_us > self._newest_us)
 
     def count_reused(self, rows: RowIds) -> int:
-        """The rows held, or 0 if they may be only the repeats that any later traffic has."""
+        """How many of the rows were fitted. 0 if they may be later traffic with the same texts."""
         held = self.holds(rows)
         has_times = not np.isnan(self._newest_us + rows.times_us.sum())
         has_all = len(np.unique(rows.texts[held])) == sum(map(len, self._runs))

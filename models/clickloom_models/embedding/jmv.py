@@ -20,13 +20,13 @@ from clickloom_models.embedding.bags import (
 )
 from clickloom_models.embedding.labels import Labels, move_offset, offset_at
 from clickloom_models.embedding.lanes import add_scaled, clear, dot, pool, prefetch_row, single
-from clickloom_models.embedding.logits import share_of, sigmoid, words_worth
+from clickloom_models.embedding.logits import share_of, sigmoid, word_terms
 from clickloom_models.embedding.optimizer import Rule, move_scalar, move_vector
 from clickloom_models.embedding.state import AD_BIAS, ANY_MATCH, MATCH, QUERY_BIAS, State
 from clickloom_models.jit import Array, inline_kernel, kernel
 
 SCALAR_RATE = 0.07
-_LISTS_AHEAD = 4  # impressions
+_PREFETCH_IMPRESSIONS = 4
 _QUERY_GRADIENT = 3  # the row of `pooled` after the three parts
 
 
@@ -65,7 +65,7 @@ def _train(
     vectors, duals, owners, calibrated = state.vectors, state.duals, state.words, rule.calibrated
     last = len(bags.spans) - 1
     for row in range(last + 1):
-        prefetch_lists(bags, min(row + _LISTS_AHEAD, last))
+        prefetch_lists(bags, min(row + _PREFETCH_IMPRESSIONS, last))
         ad_words = size_of(bags, row, TITLE) + size_of(bags, row, DESCRIPTION)
         if size_of(bags, row, QUERY) == 0 or ad_words == 0:
             continue
@@ -77,8 +77,8 @@ def _train(
         clicked, position = labels.clicked[row], labels.positions[row]
         errors[QUERY] = offset_at(shared, position) + pooled[QUERY, QUERY_BIAS]
         for part in range(TITLE, DESCRIPTION + 1):
-            worth = words_worth(vectors, shared, pooled, bags, row, part)
-            errors[part] = dot(pooled, QUERY, pooled, part) + worth
+            terms = word_terms(vectors, shared, pooled, bags, row, part)
+            errors[part] = dot(pooled, QUERY, pooled, part) + terms
         weight = single(1 if clicked else rule.negative_weight)
         _find_errors(errors, calibrated, single(clicked), weight)
         clear(pooled, _QUERY_GRADIENT)

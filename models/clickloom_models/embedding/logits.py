@@ -1,8 +1,8 @@
-"""What JMV says of a query and an ad. Training and the sigmoid features share it.
+"""JMV's logit for a query and an ad. Training and the sigmoid features share it.
 
 The paper's logit for a part of the ad is the dot product of two mean vectors. The calibrated one
-divides each sum by the root of its number of words, so that one telling word is not lost in a long
-text, and adds what the words are worth on their own and what it is worth to repeat the query's.
+divides each sum by the root of its number of words, so that one informative word is not lost in a
+long text. It adds a bias for each word of the ad, and a weight for each query word that it repeats.
 """
 
 import numpy as np
@@ -28,10 +28,10 @@ def share_of(rows: Array, calibrated: bool) -> float:
 
 
 @inline_kernel
-def words_worth(
+def word_terms(
     vectors: Array, shared: Array, pooled: Array, bags: Bags, impression: int, part: int
 ) -> float:
-    """A part's logit, less its dot product with the query. Only calibrated JMV trains this."""
+    """The biases and match weights in a part's logit. Only calibrated JMV trains them."""
     logit, pair = pooled[part, AD_BIAS], 2 * (part - TITLE)
     for row in bags.rows[span(bags, impression, QUERY)]:
         is_repeated = single(holds(bags, impression, part, row))

@@ -37,18 +37,18 @@ from clickloom_models.strings import Strings
 from clickloom_models.text.tokens import HASH, AdTexts, TextColumn, Words
 
 START_LENGTH = 0.5  # of a new word's vector
-MEAN_RATE_FACTOR = 6.0  # the printed JMV divides each gradient by two lengths, so needs long steps
+MEAN_RATE_FACTOR = 6.0  # the paper's JMV divides gradients by two word counts, so needs long steps
 _ROWS_PER_THREAD = 256  # fewer are not worth starting one
 
 
 @kernel
-def _mark_trained(header: Array, time_us: int) -> None:
+def _record_training(header: Array, time_us: int) -> None:
     raise_to(header, TRAINED_UNTIL_US, time_us)
     header[READY] = 1
 
 
 class Embedding(WordVectors):
-    """`train` is `observe`, which one process may call, then `learn`, which any number may.
+    """`train` calls `observe` (one process at a time) and then `learn` (any number at once).
 
     Given a `state`, it works on those arrays, and tells `reserve` before it uses more rows.
 
@@ -115,9 +115,9 @@ class Embedding(WordVectors):
         self, texts: AdTexts, clicked: Array, positions: Array, times_us: Array | None = None
     ) -> None:
         """One pass over the impressions. With one thread the result is deterministic."""
-        taught = self._taught(texts, self._labels(texts, clicked, positions))
-        if len(taught):
-            self.observe(taught.query, taught.title, taught.description)
+        used = self._training_rows(texts, self._labels(texts, clicked, positions))
+        if len(used):
+            self.observe(used.query, used.title, used.description)
         self.learn(texts, clicked, positions, times_us)
 
     def train_sentences(self, sentences: TextColumn) -> None:
@@ -125,7 +125,7 @@ class Embedding(WordVectors):
         self.observe(sentences)
         nothing = TextColumn.missing(len(sentences))
         self._learn_sentences(self._bags(sentences.words, nothing.words, nothing.words), False)
-        _mark_trained(self.state.header, 0)
+        _record_training(self.state.header, 0)
 
     def observe(self, *columns: TextColumn) -> None:
         """Count the words, and give rows to those that reach `min_count`."""
@@ -153,8 +153,8 @@ class Embedding(WordVectors):
         if not len(texts):
             return
         # Before any vector moves, so that the time never understates what they have seen.
-        _mark_trained(self.state.header, 0 if times_us is None else int(times_us.max()))
-        texts = self._taught(texts, labels)
+        _record_training(self.state.header, 0 if times_us is None else int(times_us.max()))
+        texts = self._training_rows(texts, labels)
         bags = self._bags(texts.query.words, texts.title.words, texts.description.words)
         if self.options.method in ("jmv", "jiwv"):
             self._learn_labels(bags, labels)
@@ -174,7 +174,7 @@ class Embedding(WordVectors):
             raise ValueError("texts, clicked and positions must have the same number of rows")
         return labels
 
-    def _taught(self, texts: AdTexts, labels: Labels) -> AdTexts:
+    def _training_rows(self, texts: AdTexts, labels: Labels) -> AdTexts:
         """The impressions that the method learns from."""
         if self.options.method in ("cbow", "skipgram"):
             return texts.take(labels.clicked)
@@ -184,7 +184,7 @@ class Embedding(WordVectors):
         train = train_jmv if self.options.method == "jmv" else train_jiwv
 
         def run(part: slice) -> None:
-            # Every row moves the shared scalars, so threads would fight over them: each has a copy.
+            # Every row updates the shared scalars. A copy for each thread avoids contention.
             shared = self.state.shared.copy()
             own = Labels(labels.clicked[part], labels.positions[part])
             train(self.state, self._rule, bags._replace(spans=bags.spans[part]), own, shared)

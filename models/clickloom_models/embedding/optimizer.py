@@ -39,7 +39,7 @@ def move_scalar(values: Array, at: int, gradient: float, rate: float) -> None:
 
 @inline_kernel
 def _move_dual(vector: Array, duals: Array, rule: Rule, scale: float, gradients: Array) -> None:
-    """RDA: the vector is a function of its sums, centred on its start, since zero never moves."""
+    """RDA. It shrinks toward the initial vector, because a zero vector gets no gradient."""
     vector[UPDATES] += single(1)  # stops at 2^24
     threshold = single(rule.l1 * vector[UPDATES])
     # Scaled by the dimension, so that a learning rate means the same under both optimizers.

@@ -18,7 +18,7 @@ from clickloom_models.embedding.bags import (
 )
 from clickloom_models.embedding.labels import offset_at
 from clickloom_models.embedding.lanes import dot, pool, single
-from clickloom_models.embedding.logits import share_of, sigmoid, words_worth
+from clickloom_models.embedding.logits import share_of, sigmoid, word_terms
 from clickloom_models.embedding.state import CALIBRATED, QUERY_BIAS, READY, SQUARES, State
 from clickloom_models.jit import Array, inline_kernel, kernel, load_ordered, prefetch
 from clickloom_models.text.tokens import Words
@@ -31,7 +31,7 @@ SIMILARITY_FEATURES = (
     "sigmoid_description",
     "sigmoid_sum",
 )
-_AHEAD = 4  # rows
+_PREFETCH_ROWS = 4
 _FEATURES = len(SIMILARITY_FEATURES)
 _COSINE, _SIGMOID, _SUM = 0, 3, 2
 _ONE, _LEAST_LENGTH = single(1), single(1e-12)
@@ -72,8 +72,8 @@ def _order_by_title(spans: Array, places: Array, order: Array) -> None:
 @inline_kernel
 def _score(matrix: Matrix, bags: Bags, row: int, pooled: Array, out: Array) -> None:
     vectors, shared = matrix.vectors, matrix.shared
-    base = offset_at(shared, 1) + pooled[QUERY, QUERY_BIAS]
-    # The calibrated logit sums the parts, so one part stands for all to make a click's chance.
+    offset = offset_at(shared, 1) + pooled[QUERY, QUERY_BIAS]
+    # The calibrated logit sums both parts, so one part is doubled to give a click probability.
     both = size_of(bags, row, TITLE) > 0 and size_of(bags, row, DESCRIPTION) > 0
     scale = single(2 if both and matrix.header[CALIBRATED] else 1)
     cosines = sigmoids = single(0)
@@ -83,8 +83,8 @@ def _score(matrix: Matrix, bags: Bags, row: int, pooled: Array, out: Array) -> N
         product = dot(pooled, QUERY, pooled, part)
         lengths = max(np.sqrt(pooled[QUERY, SQUARES] * pooled[part, SQUARES]), _LEAST_LENGTH)
         cosine = min(max(product / lengths, -_ONE), _ONE)
-        worth = words_worth(vectors, shared, pooled, bags, row, part)
-        chance = sigmoid(base + scale * (product + worth))
+        terms = word_terms(vectors, shared, pooled, bags, row, part)
+        chance = sigmoid(offset + scale * (product + terms))
         cosines, sigmoids = cosines + cosine, sigmoids + chance
         out[_COSINE + part - TITLE, row], out[_COSINE + _SUM, row] = cosine, cosines
         out[_SIGMOID + part - TITLE, row], out[_SIGMOID + _SUM, row] = chance, sigmoids
@@ -104,13 +104,13 @@ def _set_missing(values: Array, row: int) -> None:
 
 @inline_kernel
 def _score_all(matrix: Matrix, bags: Bags, order: Array, pooled: Array, out: Array) -> None:
-    """A text that the row before had too is not summed again."""
+    """A text that repeats the previous row's is not pooled again."""
     vectors, spans, calibrated = matrix.vectors, bags.spans, matrix.header[CALIBRATED] != 0
     before = -1  # the row whose texts `pooled` holds
     for at in range(len(order)):
         row, following = order[at], order[min(at + 1, len(order) - 1)]
-        prefetch(spans, 6 * order[min(at + 2 * _AHEAD, len(order) - 1)])
-        prefetch_lists(bags, order[min(at + _AHEAD, len(order) - 1)])
+        prefetch(spans, 6 * order[min(at + 2 * _PREFETCH_ROWS, len(order) - 1)])
+        prefetch_lists(bags, order[min(at + _PREFETCH_ROWS, len(order) - 1)])
         _set_missing(out, row)
         if size_of(bags, row, QUERY) == 0:
             continue

@@ -9,7 +9,7 @@ from clickloom_models.embedding.options import EmbeddingOptions
 from clickloom_models.jit import Array
 from clickloom_models.text.tokens import MAX_WORD_BYTES
 
-# `header`: rows in use, batches observed, whether similarities mean anything yet, the newest time
+# `header`: rows in use, batches observed, whether the vectors are usable yet, the newest time
 # trained on, and whether the vectors were trained by calibrated JMV.
 USED, BATCHES, READY, TRAINED_UNTIL_US, CALIBRATED = range(5)
 
@@ -31,7 +31,7 @@ class State(NamedTuple):
     shared: Array
     buckets: Array  # the first row of each hash chain, plus one
     links: Array  # the next row of a chain, plus one
-    words: Array  # the hash of the word that owns each row; 0 while it changes hands
+    words: Array  # the hash of the word that owns each row; 0 while it is reassigned
     counts: Array  # how often the word has been seen
     last_seen: Array  # in which batch
     spellings: Array

@@ -72,7 +72,7 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
     def partial_fit(self, X: Any, y: Any) -> Self:
         if not hasattr(self, "embedding_"):
             self._start()
-        for batch in self._remembered(X, y).batches():
+        for batch in self._record_fitted(X, y).batches():
             self.embedding_.train(*batch)
         return self
 
@@ -83,7 +83,7 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
         """
         self._start()
         scores = []
-        for batch in self._remembered(X, y).batches():
+        for batch in self._record_fitted(X, y).batches():
             scores.append(self.embedding_.similarities(batch.texts))
             self.embedding_.train(*batch)
         return np.hstack(scores).T
@@ -119,7 +119,7 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         self.embedding_.export(path)
 
-    def _remembered(self, X: Any, y: Any) -> "_Rows":
+    def _record_fitted(self, X: Any, y: Any) -> "_Rows":
         texts, ids = _read(X)
         rows = _Rows.of(texts, read_positions(X), y)
         self.fitted_rows_.add(ids)
@@ -182,9 +182,9 @@ def search_negative_weight(
     if any(len(np.unique(half.clicked)) < 2 for half in halves):
         raise ClickloomError("Each half needs rows with and without a click. Give more rows.")
 
-    def auc(weight: float, taught: _Rows, held_out: _Rows) -> float:
+    def auc(weight: float, training: _Rows, held_out: _Rows) -> float:
         model = Embedding(msgspec.structs.replace(options, negative_weight=weight))
-        for batch in taught.batches():
+        for batch in training.batches():
             model.train(*batch)
         scores = model.similarities(held_out.texts)[SIMILARITY_FEATURES.index("sigmoid_sum")]
         unknown = np.isnan(scores)

@@ -1,7 +1,7 @@
 """Which word owns which row. One process writes; any number read beside it, without locks.
 
 A word without a row is counted in a bounded table of candidates, across batches, until it reaches
-`min_count`. When the rows run out, one that has long gone unseen changes hands.
+`min_count`. When the rows run out, that of a word long unseen is reassigned.
 """
 
 import numpy as np
@@ -15,7 +15,7 @@ CANDIDATES_PER_ROW = 4
 _WAYS = 8  # candidates that compete for one place: a cache line of them
 _COUNT_MASK = (1 << 24) - 1  # a candidate is its hash, with the count in these bits
 _VICTIMS = 16  # rows sampled to find a stale one
-_AHEAD = 8  # tokens, whose lookups take about as long as a read from memory
+_PREFETCH_TOKENS = 8  # looking up this many takes about as long as a read from memory
 _MAX_CHAIN = 64  # a reader that races with the writer gives up here
 
 
@@ -31,11 +31,11 @@ def find_row(buckets: Array, links: Array, words: Array, word: int) -> int:
 
 
 @inline_kernel
-def prefetch_ahead(buckets: Array, links: Array, words: Array, tokens: Array, token: int) -> None:
+def prefetch_tokens(buckets: Array, links: Array, words: Array, tokens: Array, token: int) -> None:
     """Start loading what `find_row` will read for the tokens to come."""
-    if token + 2 * _AHEAD < len(tokens):
-        prefetch(buckets, tokens[token + 2 * _AHEAD, HASH] & (len(buckets) - 1))
-        row = buckets[tokens[token + _AHEAD, HASH] & (len(buckets) - 1)] - 1
+    if token + 2 * _PREFETCH_TOKENS < len(tokens):
+        prefetch(buckets, tokens[token + 2 * _PREFETCH_TOKENS, HASH] & (len(buckets) - 1))
+        row = buckets[tokens[token + _PREFETCH_TOKENS, HASH] & (len(buckets) - 1)] - 1
         prefetch(words, row)
         prefetch(links, row)
 
@@ -48,24 +48,24 @@ def _random(first: int, second: int) -> int:
 @inline_kernel
 def _count_candidate(candidates: Array, word: int, uses: int, least: int, batch: int) -> bool:
     """Add to a word's count. True when that takes it to `least`; it then leaves the table."""
-    first, mark = word & (len(candidates) - _WAYS), word & ~_COUNT_MASK
+    first, tag = word & (len(candidates) - _WAYS), word & ~_COUNT_MASK
     rarest = first
     for slot in range(first, first + _WAYS):
-        if candidates[slot] & ~_COUNT_MASK == mark:
+        if candidates[slot] & ~_COUNT_MASK == tag:
             count = (candidates[slot] & _COUNT_MASK) + uses
-            candidates[slot] = 0 if count >= least else mark | count
+            candidates[slot] = 0 if count >= least else tag | count
             return bool(count >= least)
         if candidates[slot] & _COUNT_MASK < candidates[rarest] & _COUNT_MASK:
             rarest = slot
     # Displacing by chance lets a recurring word outlast a flood of words seen once.
     if uses < least and _random(word, batch) % ((candidates[rarest] & _COUNT_MASK) + uses) < uses:
-        candidates[rarest] = mark | uses
+        candidates[rarest] = tag | uses
     return uses >= least
 
 
 @kernel
 def count_words(state: State, candidates: Array, column: Words, min_count: int) -> Array:
-    """Count a column's words. Returns the tokens of those that have earned a row."""
+    """Count a column's words. Returns the tokens of those that have reached `min_count`."""
     uses = np.empty(len(column.bounds) - 1, np.int64)
     for text in range(len(uses)):
         uses[text] = 0
@@ -78,7 +78,7 @@ def count_words(state: State, candidates: Array, column: Words, min_count: int) 
         if uses[text] == 0:
             continue
         for token in range(bounds[text, FIRST_TOKEN], bounds[text + 1, FIRST_TOKEN]):
-            prefetch_ahead(buckets, links, words, tokens, token)
+            prefetch_tokens(buckets, links, words, tokens, token)
             word = tokens[token, HASH]
             row = find_row(buckets, links, words, word)
             if row >= 0:
@@ -121,7 +121,7 @@ def link_all(buckets: Array, links: Array, words: Array) -> None:
 
 @kernel
 def vacate_rows(state: State, rows: Array) -> None:
-    """Take the rows from their words, so that readers pass them over while they are rewritten."""
+    """Unassign the rows, so that readers skip them while they are rewritten."""
     for row in rows:
         _vacate(state, row)
 

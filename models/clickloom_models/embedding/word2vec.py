@@ -38,7 +38,7 @@ def noise_rows(counts: Array, seed: int) -> Array:
 
 @inline_kernel
 def draw(seed: int, number: int, below: int) -> int:
-    """The stream's `number`th whole number under `below`."""
+    """The seed's `number`th random integer in `range(below)`."""
     bits = mix(np.uint64(seed) + np.uint64(number) * np.uint64(0x9E3779B97F4A7C15))
     return int(np.int64((bits >> np.uint64(32)) * np.uint64(below) >> np.uint64(32)))
 
@@ -79,7 +79,7 @@ def _learn_word(
 
 @inline_kernel
 def _draw_for(sentence: Array, sampling: Sampling, window: int, drawn: int, draws: Array) -> int:
-    """Shuffle, then give each word a row of `draws`: its reach, and its negatives."""
+    """Shuffle, then give each word a row of `draws`: its window size, and its negatives."""
     noise, seed = sampling.noise, sampling.seed
     for at in range(1, len(sentence) if sampling.shuffle else 0):
         other = draw(seed, drawn, at + 1)

@@ -64,18 +64,18 @@ def _index_query(query: Words, text: int, trigrams: Array, filled: Array, count:
 
 
 @inline_kernel
-def _shared_trigrams(part: Words, text: int, trigrams: Array, marks: Array, mark: int) -> int:
+def _shared_trigrams(part: Words, text: int, trigrams: Array, seen_in: Array, text_id: int) -> int:
     shared = 0
     for at in range(part.bounds[text, FIRST_BYTE], part.bounds[text + 1, FIRST_BYTE] - 2):
         slot = _slot(trigrams, _trigram(part.letters, at))
-        if trigrams[slot] != 0 and marks[slot] != mark:
-            marks[slot] = mark
+        if trigrams[slot] != 0 and seen_in[slot] != text_id:
+            seen_in[slot] = text_id
             shared += 1
     return shared
 
 
 @inline_kernel
-def has_word(part: Words, text: int, word: int) -> bool:
+def _has_word(part: Words, text: int, word: int) -> bool:
     found = False
     for token in range(part.bounds[text, FIRST_TOKEN], part.bounds[text + 1, FIRST_TOKEN]):
         found |= part.tokens[token, HASH] == word
@@ -106,9 +106,9 @@ def _measure_query(query: Words, text: int) -> tuple[int, int]:
 
 @inline_kernel
 def _fill(query: Words, parts: tuple[Words, ...], scratch: Array, values: Array) -> None:
-    trigrams, marks, filled = scratch[0], scratch[1], scratch[2]
+    trigrams, seen_in, filled = scratch[0], scratch[1], scratch[2]
     for slot in range(_SLOTS):
-        trigrams[slot], marks[slot] = 0, -1
+        trigrams[slot], seen_in[slot] = 0, -1
     indexed, count, words, characters = -1, 0, 0, 0
     for row in range(len(query.text_of)):
         asked = query.text_of[row]
@@ -130,9 +130,9 @@ def _fill(query: Words, parts: tuple[Words, ...], scratch: Array, values: Array)
                 if number == 2:
                     overlap += _has_letters(part, text, query.letters, query.tokens[token, PLACE])
                 else:
-                    overlap += has_word(part, text, query.tokens[token, HASH])
+                    overlap += _has_word(part, text, query.tokens[token, HASH])
             share = overlap / (last - first)
-            shared = _shared_trigrams(part, text, trigrams, marks, 3 * row + number)
+            shared = _shared_trigrams(part, text, trigrams, seen_in, 3 * row + number)
             values[2 + 3 * number, row], values[3 + 3 * number, row] = overlap, share
             values[4 + 3 * number, row] = shared / count if count else share
 

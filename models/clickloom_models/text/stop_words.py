@@ -17,7 +17,7 @@ _BITS = 10
 
 
 def _table() -> tuple[Array, np.uint64]:
-    """A table in which no two stop words meet, and the factor that finds their places.
+    """A perfect hash table of the stop words, and its multiplier.
 
     None is longer than seven bytes, so each is its own key.
     """

@@ -49,7 +49,7 @@ def _emit(letters: Array, start: int, stop: int, tokens: Array, count: int) -> i
     while start + 16 < stop:
         state = mix(state ^ load_word(letters, start))
         start += 8
-    # Whether there is one more round is past guessing, so it is computed either way.
+    # A branch here would be mispredicted, so the last round is always computed, and masked.
     is_long = start + 8 < stop
     state ^= (state ^ mix(state ^ load_word(letters, start))) * np.uint64(is_long)
     start += 8 * is_long
@@ -150,7 +150,7 @@ def _tokenize(
 ) -> tuple[Array, Array, Array, Array]:
     """Split the strings at `rows`. `ends` and `normal` hold those that are not ASCII, normalized.
 
-    If they are not given, the last result lists their rows, and the others mean nothing.
+    The last result lists the rows that are not ASCII. If `normal` lacks them, the rest is invalid.
     """
     total, most = len(normal), min(MAX_WORDS * (len(ends) - 1), len(normal))
     for row in rows:
@@ -253,13 +253,6 @@ class TextColumn:
         texts = np.repeat(np.arange(len(sizes)), sizes[:, FIRST_TOKEN])
         tokens = np.flatnonzero(self.words.tokens[:, PLACE] & 255 == sizes[texts, FIRST_BYTE])
         return tokens, texts[tokens]
-
-    def spell(self, row: int) -> list[str]:
-        """One row's words, for people to read."""
-        text_of, bounds, tokens, letters = self.words
-        first, last = bounds[text_of[row] : text_of[row] + 2, FIRST_TOKEN]
-        places = (divmod(place, 256) for place in tokens[first:last, PLACE].tolist())
-        return [letters[start : start + size].tobytes().decode() for start, size in places]
 
 
 @dataclass(slots=True)

@@ -12,11 +12,11 @@ import pytest
 
 from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.registry.registry import DataRange, Registry
-from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.errors import ClickloomError
 from clickloom_models.units import Duration
 from clickloom_workers.cluster.registry_replica import RegistryReplica
+from tests.models.click.fitting import fit_click_model
 from tests.models.click.market import market
 
 DATA = DataRange(first_us=1, last_us=2, rows=300, clicks=60)

@@ -5,10 +5,11 @@ import pytest
 from scipy.special import logit
 
 from clickloom_models.click.affinity import Affinity
-from clickloom_models.click.fit import ClickFitter, fit_click_model
+from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.model import ClickModel
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.metrics import auc
+from tests.models.click.fitting import fit_click_model
 from tests.models.click.market import market
 
 

@@ -3,10 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.options import PAPER, ModelOptions
 from clickloom_models.errors import ClickloomError
 from clickloom_models.metrics import auc, auc_difference, log_loss_difference
+from tests.models.click.fitting import fit_click_model
 from tests.models.click.market import market
 
 ROWS, CLICKED, _ = market(30_000, interaction=1.5)

@@ -7,10 +7,10 @@ import pytest
 from scipy.special import logit
 
 from clickloom_models.click import archive
-from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.model import ClickModel
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.errors import ClickloomError
+from tests.models.click.fitting import fit_click_model
 from tests.models.click.market import market
 
 ROWS = market(2500, seed=1)[0]

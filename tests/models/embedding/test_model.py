@@ -14,7 +14,7 @@ from clickloom_models.embedding.options import PAPER, EmbeddingOptions
 from clickloom_models.embedding.state import VECTOR
 from tests.models.embedding.topics import batch, texts, topic_log
 
-TAUGHT, HELD_OUT = topic_log(6000), topic_log(500, seed=1)
+TRAINING, HELD_OUT = topic_log(6000), topic_log(500, seed=1)
 METHODS = {
     **{method: {"method": method} for method in ("jmv", "jiwv", "cbow", "skipgram", "pretrained")},
     "paper": PAPER,
@@ -39,7 +39,7 @@ def make(request, generic_vectors):
 
 
 def trained(model):
-    model.train(*batch(TAUGHT))
+    model.train(*batch(TRAINING))
     return model
 
 
@@ -82,9 +82,9 @@ def test_a_row_scores_the_same_among_rows_that_share_its_texts(make):
 
 def test_an_empty_batch_changes_nothing(make):
     model = make()
-    model.train(*batch(TAUGHT[:0]))
+    model.train(*batch(TRAINING[:0]))
     assert model.trained_until_us == 0
-    assert model.similarities(batch(TAUGHT[:0])[0]).shape == (6, 0)
+    assert model.similarities(batch(TRAINING[:0])[0]).shape == (6, 0)
 
 
 def test_values_stay_bounded_under_the_largest_rate(make):
@@ -119,7 +119,7 @@ def test_a_deep_copy_goes_on_learning(make):
 
 def test_labels_of_another_length_are_refused(make):
     with pytest.raises(ValueError, match="same number"):
-        make().train(batch(TAUGHT)[0], np.ones(3, bool), np.ones(3, np.int32))
+        make().train(batch(TRAINING)[0], np.ones(3, bool), np.ones(3, np.int32))
 
 
 def test_pretrained_starts_give_nulls_until_trained_then_cover_unseen_words(generic_vectors):

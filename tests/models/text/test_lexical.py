@@ -8,6 +8,7 @@ from clickloom_models.strings import Strings
 from clickloom_models.text.lexical import LEXICAL_FEATURES, lexical_features
 from clickloom_models.text.normalize import normalize
 from clickloom_models.text.tokens import AdTexts, TextColumn
+from tests.models.text.words import words_of
 
 TEXT = st.none() | st.lists(st.sampled_from(["red", "Reds", "the", "tv", " ", " ", "手表"])).map(
     "".join
@@ -21,7 +22,7 @@ def features(rows):
 
 def plain(query, *parts):
     def words(text):
-        return TextColumn.of(Strings.of([text])).spell(0)
+        return words_of(TextColumn.of(Strings.of([text])), 0)
 
     query, asked = normalize(query or ""), words(query)
     trigrams = {w.encode()[at : at + 3] for w in asked for at in range(len(w.encode()) - 2)}

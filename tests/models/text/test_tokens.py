@@ -11,6 +11,7 @@ from clickloom_models.text import tokens
 from clickloom_models.text.normalize import normalize
 from clickloom_models.text.stop_words import STOP_WORDS
 from clickloom_models.text.tokens import MAX_WORDS, AdTexts, TextColumn
+from tests.models.text.words import words_of
 
 ASCII = st.text(st.characters(max_codepoint=127))
 DENSE = st.text("aB1$%.,' \t東京のホกิ★\u2019\u00df")
@@ -46,18 +47,18 @@ def hashes(texts, row):
     ],
 )
 def test_text_splits_into_its_words(text, words):
-    assert column(text).spell(0) == words.split()
+    assert words_of(column(text), 0) == words.split()
 
 
 def test_words_past_the_limit_are_ignored():
     texts = column("x " * 10_000, "東" * 10_000, "last")
-    assert [len(texts.spell(row)) for row in range(3)] == [MAX_WORDS, MAX_WORDS, 1]
+    assert [len(words_of(texts, row)) for row in range(3)] == [MAX_WORDS, MAX_WORDS, 1]
 
 
 def test_invalid_utf8_is_a_break():
     offsets = np.frombuffer(np.array([0, 8]).tobytes(), np.int64)
     strings = Strings(offsets, np.frombuffer(b"ab\xffcd \xe6\x9d", np.uint8))
-    assert TextColumn.of(strings).spell(0) == ["ab", "cd"]
+    assert words_of(TextColumn.of(strings), 0) == ["ab", "cd"]
 
 
 @settings(deadline=None)
@@ -66,9 +67,9 @@ def test_words_depend_only_on_the_normalized_text_and_hashes_only_on_the_word(te
     together, pairs = column(*texts), set()
     for row, text in enumerate(texts):
         for alone in (column(text), column(normalize(text))):
-            assert together.spell(row) == alone.spell(0)
+            assert words_of(together, row) == words_of(alone, 0)
             assert hashes(together, row) == hashes(alone, 0)
-        pairs |= set(zip(together.spell(row), hashes(together, row), strict=True))
+        pairs |= set(zip(words_of(together, row), hashes(together, row), strict=True))
     assert len(pairs) == len(dict(pairs)) == len({word_hash for _, word_hash in pairs})
 
 
@@ -101,7 +102,7 @@ def test_plain_texts_split_as_a_regular_expression_splits_them(texts):
     for row, text in enumerate(texts):
         words = re.findall(r"[a-z0-9]+(?:\.[a-z0-9]+)*", text.lower())
         kept = [word for word in words if len(word) <= 64 and word not in STOP_WORDS.split()]
-        assert found.spell(row) == kept
+        assert words_of(found, row) == kept
         start, stop = found.words.bounds[found.words.text_of[row] :][:2, 1]
         assert found.words.letters[start:stop].tobytes().decode() == normalize(text)
 
@@ -111,31 +112,33 @@ def test_only_texts_beyond_ascii_are_normalized_in_python(monkeypatch):
     monkeypatch.setattr(tokens, "normalize", lambda text: seen.append(text) or normalize(text))
     texts = column("Red", "\ufdfa " * 20, "Blue", "CAFÉ")
     assert seen == ["\ufdfa " * 20, "CAFÉ"]
-    assert [len(texts.spell(row)) for row in range(4)] == [1, 80, 1, 1]
+    assert [len(words_of(texts, row)) for row in range(4)] == [1, 80, 1, 1]
 
 
 def test_a_frames_column_gives_the_words_of_its_strings():
     texts = ["red shoes", None, "Café au lait", "", "red shoes", "a much longer text than the rest"]
     series = pl.concat([pl.Series(["skipped", *texts[:2]]), pl.Series(texts[2:])])[1:]
     found, expected = TextColumn.of_column(series), column(*texts)
-    assert [found.spell(row) for row in range(6)] == [expected.spell(row) for row in range(6)]
+    assert [words_of(found, row) for row in range(6)] == [
+        words_of(expected, row) for row in range(6)
+    ]
 
 
 def test_repeated_texts_are_tokenized_once_and_taken_by_row():
     texts = column("red", "blue", "red")
     assert len(texts.words.tokens) == 2
-    assert [texts.take(np.array([2, 1])).spell(row) for row in (0, 1)] == [["red"], ["blue"]]
+    assert [words_of(texts.take(np.array([2, 1])), row) for row in (0, 1)] == [["red"], ["blue"]]
 
 
 def test_an_index_outside_the_distinct_texts_is_refused():
-    assert TextColumn.of_distinct(Strings.of(["x", "y"]), np.array([1])).spell(0) == ["y"]
+    assert words_of(TextColumn.of_distinct(Strings.of(["x", "y"]), np.array([1])), 0) == ["y"]
     with pytest.raises(IndexError):
         TextColumn.of_distinct(Strings.of(["x"]), np.array([1]))
 
 
 def test_absent_and_null_columns_have_no_words():
     texts = AdTexts.of_frame(pl.DataFrame({"query": ["x"], "title": [None]}))
-    assert (texts.query.spell(0), texts.title.spell(0), texts.description.spell(0)) == (
+    assert (words_of(texts.query, 0), words_of(texts.title, 0), words_of(texts.description, 0)) == (
         ["x"],
         [],
         [],

@@ -20,7 +20,6 @@ from clickloom_featurestore.embedding.snapshot_index import list_snapshots
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.registry.registry import DataRange, Listing, Registry
-from clickloom_models.click.fit import fit_click_model
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.embedding.options import EmbeddingOptions
 from clickloom_models.embedding.state import PER_WORD
@@ -36,6 +35,7 @@ from clickloom_workers.cluster.topics import Names, ensure_topics
 from clickloom_workers.jobs.ingest import ingest
 from tests.conftest import new_project, wait_until, write_lines
 from tests.infra.topics import kafka_settings, produce_lines
+from tests.models.click.fitting import fit_click_model
 from tests.models.click.market import market
 from tests.verify import logged_impressions
 from tests.workers.cluster.hosts import Host
@@ -131,7 +131,7 @@ def test_follower_with_other_embedding_settings_is_refused(writer):
         MatrixFeed(follower).apply([value for _, value in MatrixFeed(leader).changes()])
 
 
-def test_helper_killed_in_a_lesson_is_replaced_and_its_rows_are_still_learned(
+def test_worker_killed_in_a_batch_is_replaced_and_its_rows_are_still_learned(
     make_project, market_file, resources
 ):
     project = make_project()

@@ -22,6 +22,7 @@ from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.events.times import UNREADABLE, TimeReader
 from clickloom_workers.reading import tables
 from clickloom_workers.reading.check import check
+from tests.models.text.words import words_of
 from tests.workers.reading.samples import (
     Outcome,
     impression,
@@ -73,8 +74,8 @@ def times(data):
 def tokens(data):
     """Words are pieces of the normalized text, whether or not a neighbour leaves ASCII."""
     text = data.decode(errors="ignore")
-    words = TextColumn.of(Strings.of([text])).spell(0)
-    assert TextColumn.of(Strings.of(["é", text, "x"])).spell(1) == words
+    words = words_of(TextColumn.of(Strings.of([text])), 0)
+    assert words_of(TextColumn.of(Strings.of(["é", text, "x"])), 1) == words
     assert len(words) <= MAX_WORDS
     for word in words:
         assert 0 < len(word.encode()) <= MAX_WORD_BYTES

@@ -9,7 +9,7 @@ import polars as pl
 from clickloom_featurestore.features.history import History
 from clickloom_featurestore.labels import Labels
 from clickloom_featurestore.log.tables import IMPRESSIONS
-from clickloom_models.click.fit import fit_click_model
+from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.options import ModelOptions
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.embedding.word_vectors import WordVectors
@@ -115,11 +115,8 @@ class Holdout:
 
     def predictions(self, options: ModelOptions) -> Array:
         """For the test rows, from a model fitted to the training rows."""
-        train = self.train
-        model = fit_click_model(
-            train.rows, train.clicked, options, top_only=self.top_only, weights=train.weights
-        )
-        return model.predict(self.test.rows)
+        train, fitter = self.train, ClickFitter(options, top_only=self.top_only)
+        return fitter.fit(train.rows, train.clicked, train.weights).predict(self.test.rows)
 
     def with_similarities(self, similarities: Array) -> "Holdout":
         def changed(sample: Sample, given: Array) -> Sample:
