@@ -156,9 +156,9 @@ def test_parquet_id_too_long_for_its_float_is_rejected_and_a_time_is_not(tmp_pat
     assert outcome.column("time_us") == [START_S * 10**6] * 2
 
 
-def test_parquet_that_version_0_1_0_ingested_is_skipped_and_its_rows_keep_their_ids(tmp_path):
+def test_parquet_that_version_0_2_0_ingested_is_skipped_and_its_rows_keep_their_ids(tmp_path):
     queries = [f"q{at}" for at in range(12)]
-    outcome = Outcome(sources={"files": {"750:614998dafb7d0ffc": [0, 10, 0]}})
+    outcome = Outcome(sources={"files": {"80:6c934805792feaae:rows": [0, 10, 0]}})
     for rows, skipped, added in ((10, 1, []), (12, 0, ["q10", "q11"]), (12, 1, ["q10", "q11"])):
         (tmp_path / "a").write_bytes(labelled_parquet(query=queries[:rows]))
         read(tmp_path, "a", after=outcome)

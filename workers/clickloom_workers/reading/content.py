@@ -7,7 +7,7 @@ known version has grown from it.
 import codecs
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import IO
 
@@ -24,6 +24,7 @@ _NOT_TEXT = re.compile(rb"[\x00-\x08\xff]")
 _OF_ROWS = ":rows"
 _HASH_BYTES = 8
 _HEAD_ROWS = 256
+_BLOCK_BYTES = 1 << 18
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,9 +41,15 @@ class _Stored:
         self.file.seek(start)
         return self.file.read(max(0, min(size, self.size - start)))
 
-    def _own_versions(self, known: Iterable[str]) -> list[str]:
-        blocks = (self._read(at, 1 << 18) for at in range(0, self.size, 1 << 18))
-        return _prefix_names(blocks, {self.size, *map(_size_of, known)})
+    def versions(self, known: Iterable[str]) -> list[str]:
+        """The names of its prefixes that have a known version's size, and last that of it all."""
+        digest, at, names = xxhash.xxh3_64(), 0, []
+        for size in sorted({self.size, *(s for s in map(_size_of, known) if s <= self.size)}):
+            for start in range(at, size, _BLOCK_BYTES):
+                digest.update(self._read(start, min(_BLOCK_BYTES, size - start)))
+            at = size
+            names.append(f"{size}:{digest.hexdigest()}")
+        return names
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,10 +88,6 @@ class TextContent(_Stored):
         )
         return valid[False] > max(10 * valid[True], int(self.is_json))
 
-    def versions(self, known: Mapping[str, int]) -> list[str]:
-        """Names for its starts that may be known, and last for all of it. `known` gives lines."""
-        return self._own_versions(known)
-
     def was_cut_short(self, version: str) -> bool:
         """Whether the version ended in the middle of what is now a line."""
         last, following = self._read(_size_of(version) - 1, 2)
@@ -100,7 +103,7 @@ class TextContent(_Stored):
 
 @dataclass(frozen=True, slots=True)
 class ParquetContent(_Stored):
-    """`file` has a hash of each row."""
+    """`file` holds a hash of each row, so that a file's version does not depend on its encoding."""
 
     parquet: IO[bytes]
 
@@ -121,15 +124,9 @@ class ParquetContent(_Stored):
         for rows in parquet_batches(self.parquet):
             yield rows, (at := at + len(rows) * _HASH_BYTES)
 
-    def versions(self, known: Mapping[str, int]) -> list[str]:
-        """Version 0.1.0 knew a Parquet file by its rows as JSON Lines, so those names are tried."""
-        rows = self.size // _HASH_BYTES
-        own = self._own_versions(name for name in known if name.endswith(_OF_ROWS))
-        found = {name + _OF_ROWS: _size_of(name) // _HASH_BYTES for name in own}
-        sizes = {_size_of(n) for n in known if not n.endswith(_OF_ROWS) and known[n] <= rows}
-        texts = _prefix_names(map(as_json_lines, parquet_batches(self.parquet)), sizes)
-        found |= {name: known[name] for name in texts if name in known}
-        return sorted(found, key=found.__getitem__)
+    def versions(self, known: Iterable[str]) -> list[str]:
+        own = _Stored.versions(self, (name for name in known if name.endswith(_OF_ROWS)))
+        return [name + _OF_ROWS for name in own]
 
     def was_cut_short(self, version: str) -> bool:
         return False
@@ -139,23 +136,10 @@ Content = TextContent | ParquetContent
 
 
 def reaches(version: str, lines: bytes) -> bool:
-    """Whether a version of some content held all of these, its first lines."""
+    """Whether the version is long enough to hold `lines`, which are the content's first."""
     size = lines.count(b"\n") * _HASH_BYTES if version.endswith(_OF_ROWS) else len(lines)
     return size <= _size_of(version)
 
 
 def _size_of(version: str) -> int:
     return int(version.partition(":")[0])
-
-
-def _prefix_names(blocks: Iterator[bytes], sizes: set[int]) -> list[str]:
-    """For each of the sizes that the blocks reach."""
-    digest, at, names, block = xxhash.xxh3_64(), 0, list[str](), memoryview(b"")
-    for size in sorted(sizes):
-        while at < size:
-            if not (block := block or memoryview(next(blocks, b""))):
-                return names
-            digest.update(part := block[: size - at])
-            at, block = at + len(part), block[len(part) :]
-        names.append(f"{size}:{digest.hexdigest()}")
-    return names

@@ -97,7 +97,7 @@ class FileSource:
             cut = (_SET_ASIDE, int(rows["minor"].to_numpy().max()))
             yield Batch(no_events, rejects, rows.height - rejects.height, self._progress(cut))
         left = self.events
-        # Batches pace the embedding, so later clicks must have no say in their size.
+        # The batch size affects the logged similarities, so it must not depend on future clicks.
         size = min(max(self._non_clicks // 32, MIN_BATCH_EVENTS), batch_limit(self._settings))
         nulls = no_events.clear(min(size, left))
         for events in chain.from_iterable(map(slices, self._sorter.batches(size))):
@@ -125,11 +125,11 @@ class FileSource:
         self._has_new_lines = True
         reader = FileReader(content, self._settings, self._layout)
         seeds = row_seeds(content, spans, reader.header_lines)
-        newest = spans[-1]  # if a killed run has committed some of it, it was judged then
+        newest = spans[-1]  # if a killed run committed some of it, its overlaps were checked then
         for chunk in reader.chunks(spans[0].first, partial(_name_rows, spans, seeds)):
             events = chunk.events
             if newest.version.cut == NOTHING_COMMITTED:
-                self._note_unnamed(chunk, newest.first)
+                self._sample_unnamed(chunk, newest.first)
             major = events["time_us"].to_numpy() << _KIND_BITS | events["kind"].to_numpy()
             self._non_clicks += int(np.count_nonzero(events["kind"].to_numpy() != Kind.CLICK))
             events = self._uncommitted(
@@ -146,10 +146,10 @@ class FileSource:
             advice = "`clickloom check FILE` shows how a file is understood."
             raise ClickloomError(f"{refusal} Nothing was ingested. {advice}")
         self._refuse_repeats(content, has_grown=newest.first > 0)
-        self._versions.note(spans, reader.lines, has_ignored=reader.ignored > 0)
+        self._versions.record(spans, reader.lines, has_ignored=reader.ignored > 0)
         self._lines += reader.lines
 
-    def _note_unnamed(self, chunk: Chunk, first: int) -> None:
+    def _sample_unnamed(self, chunk: Chunk, first: int) -> None:
         if len(chunk.unnamed) and self._settings.input.repeats == "refuse":
             lines, kinds = chunk.events["line"].to_numpy(), chunk.events["kind"].to_numpy()
             shown = (kinds == Kind.IMPRESSION) & (lines >= first)
@@ -184,7 +184,7 @@ class FileSource:
 
 
 def _name_rows(spans: list[Span], seeds: Array, lines: Array, stamps: Array) -> pl.Series:
-    """The timestamp keeps apart the rows of files that start alike and go on differently."""
+    """Ids for rows with none. The timestamp separates files that only start with the same lines."""
     owners = np.searchsorted([span.first for span in spans[1:]], lines, side="right")
     places = combine_each(seeds[owners], lines.astype(np.uint64) + np.uint64(1))
     return pl.Series(combine_each(places, stamps)).cast(pl.String)

@@ -1,8 +1,8 @@
 """Which lines of which files have been committed.
 
 A file is known by its content. One that starts with a known content has grown from it, and only the
-lines after that are new. A run commits events in the order of their keys, so how far it got is one
-key: its cut.
+lines after that are new. A run commits events in the order of their sort keys, so its progress is
+the last key committed: its cut.
 """
 
 from collections.abc import Mapping
@@ -36,7 +36,7 @@ class Version:
     # If it had records of unknown types, a hash of the types that were known.
     known_types: int = 0
     # Where line 0 of the file is, among all the lines of this run.
-    base: int = 0
+    line_offset: int = 0
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,9 +62,9 @@ class FileVersions:
         }
         self._in_this_run: set[str] = set()
 
-    def claim(self, content: Content, base: int) -> list[Span]:
+    def claim(self, content: Content, line_offset: int) -> list[Span]:
         """The lines that no earlier run has finished, and no earlier file of this run holds."""
-        names = content.versions({name: each.lines for name, each in self._versions.items()})
+        names = content.versions(self._versions)
         chain = [self._versions[name] for name in names if name in self._versions]
         if names[-1] not in self._versions:
             first = chain[-1].lines - content.was_cut_short(chain[-1].name) if chain else 0
@@ -74,23 +74,23 @@ class FileVersions:
         for at, version in enumerate(chain):
             stop = min((later.first for later in chain[at + 1 :]), default=None)
             if version.known_types not in (0, self._known_types):
-                # What was ignored may count now. The rest has its ids, and will be duplicates.
+                # Ignored records may have a known type now. The others will be duplicates.
                 version.cut, version.known_types = NOTHING_COMMITTED, 0
             if version.cut is None or version.name in self._in_this_run:
                 continue
             if stop is not None and stop <= version.first:
                 continue
             self._in_this_run.add(version.name)
-            version.base, first = base, version.first
+            version.line_offset, first = line_offset, version.first
             if at and first and first == chain[at - 1].lines - 1:
-                # A line that was half written keeps its name, in case it was counted then.
+                # A line that was half written keeps its generated id, in case it was counted then.
                 spans.append(Span(first, first + 1, version, chain[at - 1]))
                 first += 1
             spans.append(Span(first, stop, version, version))
         return spans
 
-    def note(self, spans: list[Span], lines: int, *, has_ignored: bool) -> None:
-        """What reading the claimed lines has shown."""
+    def record(self, spans: list[Span], lines: int, *, has_ignored: bool) -> None:
+        """Record how many lines the file had, and whether any had an unknown type."""
         if spans[-1].stop is None:
             spans[-1].version.lines = lines
         for span in spans:
@@ -102,16 +102,16 @@ class FileVersions:
         for name, version in self._versions.items():
             own = version.cut
             if own and name in self._in_this_run:
-                own = cut and max(own, (cut[0], cut[1] - (version.base << ORDINAL_BITS)))
+                own = cut and max(own, (cut[0], cut[1] - (version.line_offset << ORDINAL_BITS)))
             entries[name] = [version.first, version.lines, version.known_types, *(own or ())]
         return entries
 
 
 def row_seeds(content: Content, spans: list[Span], header_lines: int) -> Array:
-    """For each span, what its rows with no id are named after: how the file starts.
+    """For each span, the seed of the ids generated for its rows: a hash of the file's first lines.
 
-    A shorter or mended copy then gives the same names. A version too short to be told from another
-    file by its start is told by all of it.
+    A shorter or corrected copy then gives the same ids. A version with too few distinct lines to
+    identify it is seeded by its whole content.
     """
     *lines, _ = content.head(_START_BYTES).split(b"\n")
     distinct, start = set(), b""
