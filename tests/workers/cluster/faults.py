@@ -37,7 +37,7 @@ FAULTS = (
     "kill_embed",
     "kill_one_child",
     "kill_in_recovery",
-    "kill_in_fold",
+    "kill_in_flush",
     "join_or_leave",
     "freeze",
     "kill_broker",
@@ -47,7 +47,7 @@ FAULTS = (
 
 
 class Storm:
-    """Partition 0 of the impressions stays idle, and clicks are held back for long stretches."""
+    """Partition 0 of the impressions stays idle, and clicks are held back for long periods."""
 
     def __init__(self, folder, broker, seed, events):
         self.broker, self.chance, self.unsent = broker, random.Random(seed), list(events)
@@ -121,18 +121,18 @@ class Storm:
         self.restart(host)
 
     def kill_in_flush(self):
-        def folding():
+        def flushing():
             return [host for host in self.replicas if flush_started(host) > since_ns]
 
         def flush_started(host):
             with suppress(FileNotFoundError):
-                for draft in host.project.counters.glob("fold*.sst"):
+                for draft in host.project.counters.glob("flush-*.sst"):
                     return draft.stat().st_mtime_ns
             return 0
 
         since_ns = time.time_ns()
         self.feed(600)
-        self.restart(wait_until(folding, 180, every_s=0.0005)[0])
+        self.restart(wait_until(flushing, 180, every_s=0.0005)[0])
 
     def join_or_leave(self):
         if self.visitor in self.hosts:
