@@ -51,14 +51,14 @@ def train(model: Embedding, rows: pl.DataFrame) -> None:
     model.train(AdTexts.of_frame(rows), *labels)
 
 
-def clickloom(method: str, taught: Path, held_out: pl.DataFrame) -> Run:
+def clickloom(method: str, training: Path, held_out: pl.DataFrame) -> Run:
     options = EmbeddingOptions(
         method=method, dimension=DIMENSION, min_count=MIN_COUNT, window=WINDOW, negatives=NEGATIVES
     )
     train(Embedding(options), held_out.head(1000))  # loads the kernels
     started = time.process_time()
     model = Embedding(options)
-    for rows in read_rows(taught).iter_slices(BATCH_ROWS):
+    for rows in read_rows(training).iter_slices(BATCH_ROWS):
         train(model, rows)
     cpu_s, feature = (
         time.process_time() - started,
@@ -85,10 +85,10 @@ def write_inputs(impressions: int, dialects: int, folder: Path) -> None:
         rows.with_columns(words.str.replace_all(r"\w+", "${0}" + chr(ord("a") + dialect)))
         for (dialect,), rows in log.group_by("dialect")
     ).sort("time_us", "position")
-    line, taught = pl.concat_str(*PARTS, separator="\t"), log.head(impressions)
+    line, training = pl.concat_str(*PARTS, separator="\t"), log.head(impressions)
     for name, rows, text in (
-        ("fasttext", taught, pl.format("__label__{} {}", "clicked", line)),
-        ("gensim", taught.filter("clicked"), line),
+        ("fasttext", training, pl.format("__label__{} {}", "clicked", line)),
+        ("gensim", training.filter("clicked"), line),
         ("held_out", log.slice(impressions).filter(position=1), line),
     ):
         rows.drop("dialect").write_csv(folder / f"{name}.csv")
@@ -125,10 +125,10 @@ class Embeddings(Benchmark):
 
     def _compare(self, method: str) -> Iterator[Row]:
         (title, peer, _), folder = METHODS[method], self._folder(method)
-        taught, held_out = folder / f"{peer.lower()}.csv", read_rows(folder / "held_out.csv")
+        training, held_out = folder / f"{peer.lower()}.csv", read_rows(folder / "held_out.csv")
         run_peer("embedders.py", method, folder, answer := self.new_folder() / "answer.json")
-        theirs, ours = Run(*json.loads(answer.read_text())), clickloom(method, taught, held_out)
-        count, clicked = len(read_rows(taught)), held_out["clicked"].to_numpy()
+        theirs, ours = Run(*json.loads(answer.read_text())), clickloom(method, training, held_out)
+        count, clicked = len(read_rows(training)), held_out["clicked"].to_numpy()
         yield {
             "Method": title,
             "Peer": peer,

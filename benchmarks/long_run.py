@@ -49,7 +49,7 @@ def measure(project: Project, day: float, writer_s: float) -> Row:
     return {
         "Day": round(day),
         "Writer's memory, MiB": psutil.Process().memory_info().rss / 2**20,
-        "Log and base, MiB": mebibytes(project.log),
+        "Log and checkpoint, MiB": mebibytes(project.log),
         "Stores, MiB": mebibytes(project.counters, project.join_state, project.catalogue),
         "Matrix, MiB": mebibytes(project.matrix),
         "Writer's CPU, s": writer_s,

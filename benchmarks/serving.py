@@ -143,8 +143,8 @@ class Serving(Benchmark):
         self.prepare()
         parts, topic = events(self.logged + self.live), self.broker.create_topic()
         project = init_project(kafka_project(self.new_folder(), self.broker, topic).folder)
-        base = fill(self.broker, topic, lines_of(parts, self.logged))
-        later = map(json.loads, islice(lines_of(parts), base, base + 50_000))
+        logged = fill(self.broker, topic, lines_of(parts, self.logged))
+        later = map(json.loads, islice(lines_of(parts), logged, logged + 50_000))
         coming = [row for row in later if "query" in row]
         fresh = {size: pages(coming, size, seed=size) for size in PLANS}
         held = {size: list(islice(fresh[size], plan[0])) for size, plan in PLANS.items()}
@@ -153,7 +153,7 @@ class Serving(Benchmark):
         stock = stock_store(self.new_folder(), store, online_store=online)
         ours, theirs = lookup(store), lookup(stock)
         with started(project.folder, "worker") as worker:
-            worker.wait_for(lambda: counted(project) >= base)
+            worker.wait_for(lambda: counted(project) >= logged)
             clickloom(project.folder, "train")
             with paused(worker):
                 fill_redis(stock, store, held[20] + held[200], project.manifest().newest_us)

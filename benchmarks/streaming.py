@@ -1,6 +1,6 @@
 """CPU for each impression read from Kafka: both wirings, the ceiling, and three stream processors.
 
-Ours has the default settings and includes starting, folding and stopping. The broker's CPU is left
+Ours has the default settings and includes starting, flushing and stopping. The broker's CPU is left
 out for all. The peers and the cluster get the start of the same log.
 """
 

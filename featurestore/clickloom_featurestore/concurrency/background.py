@@ -1,4 +1,4 @@
-"""Work that no event waits for gives way to the rest."""
+"""A low scheduling priority, for work that no event waits for."""
 
 import os
 import sys
@@ -8,7 +8,7 @@ _NICENESS = 10  # a tenth of the usual share: a busy machine slows it, and canno
 
 
 def give_way() -> None:
-    """For the calling thread. Elsewhere than on Linux it would hold for the whole process."""
+    """Lower the calling thread's priority. Only on Linux: elsewhere it would affect the process."""
     if sys.platform == "linux":
         with suppress(PermissionError):  # a sandbox may forbid it
             os.nice(_NICENESS)

@@ -20,7 +20,7 @@ _PF_FORKNOEXEC = 0x40
 
 
 def _is_forked() -> bool:
-    """Linux also tells of a fork that came before this module was imported."""
+    """On Linux, /proc also shows a fork that happened before this module was imported."""
     with suppress(OSError):
         flags = int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[6])
         if flags & _PF_FORKNOEXEC:

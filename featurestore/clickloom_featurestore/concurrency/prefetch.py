@@ -1,9 +1,8 @@
-"""Overlapping the making of the next item with the use of this one."""
+"""Computing an iterator's next item on another thread, while the caller uses the current one."""
 
 from collections.abc import Callable, Generator, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from functools import cache, partial
 from typing import TypeVar
 
 _Item = TypeVar("_Item")
@@ -12,18 +11,25 @@ _Item = TypeVar("_Item")
 def prefetched_on_request(
     items: Iterable[_Item],
 ) -> Generator[tuple[_Item, Callable[[], object]], None, None]:
-    """Each item, none of them None, with a call that starts making the next on another thread."""
+    """Yields each item with a function that starts computing the next. No item may be None."""
     source = iter(items)
-    with ThreadPoolExecutor(1, "ahead") as thread:
-        start = partial(thread.submit, next, source, None)
-        cue = cache(start)  # so that only its first call counts
-        while (item := cue().result()) is not None:
-            yield item, (cue := cache(start))
+    following: Future[_Item | None] | None = None
+    with ThreadPoolExecutor(1, "prefetch") as thread:
+
+        def prefetch() -> Future[_Item | None]:
+            nonlocal following
+            if following is None:
+                following = thread.submit(next, source, None)
+            return following
+
+        while (item := prefetch().result()) is not None:
+            following = None
+            yield item, prefetch
 
 
 def prefetched(items: Iterable[_Item]) -> Generator[_Item, None, None]:
-    """The same items, each made one step early."""
+    """The same items, each computed while the previous one is in use."""
     with closing(prefetched_on_request(items)) as pairs:
-        for item, cue in pairs:
-            cue()
+        for item, prefetch in pairs:
+            prefetch()
             yield item

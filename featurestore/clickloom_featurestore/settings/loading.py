@@ -70,9 +70,9 @@ def make_settings(given: dict[str, Any], origin: str = "the settings") -> Settin
         raise ClickloomError(f"In {origin}: {str(error).replace('`$.', '`')}.") from error
 
 
-def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    both = (key for key in over if all(isinstance(each.get(key), dict) for each in (base, over)))
-    return base | over | {key: _merged(base[key], over[key]) for key in both}
+def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    both = (key for key in over if all(isinstance(each.get(key), dict) for each in (under, over)))
+    return under | over | {key: _merged(under[key], over[key]) for key in both}
 
 
 def _from_environment(environment: Mapping[str, str]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The base of every table in clickloom.toml."""
+"""The base class of every table in clickloom.toml."""
 
 import msgspec
 

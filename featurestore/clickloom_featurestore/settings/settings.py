@@ -1,4 +1,4 @@
-"""Every setting, with its default and meaning. Importing this is quick: no numerical library."""
+"""Every setting, with its default and purpose. Importing this is quick: no numerical library."""
 
 import re
 from itertools import pairwise
@@ -178,7 +178,7 @@ class Settings(Section, frozen=True):
         return found
 
     def fingerprint(self) -> dict[str, Any]:
-        """The settings that give stored state its meaning, as JSON values."""
+        """The settings that stored state depends on, as JSON values."""
         return {
             "attributes": list(self.attributes),
             "counters.half_life": self.counters.half_life.us,

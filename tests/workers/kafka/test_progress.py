@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from clickloom_workers.kafka.progress import LOOKAHEAD, PartitionProgress
+from clickloom_workers.kafka.progress import LOOKAHEAD, ProgressTracker
 
 TODAY = 10**15
 
 
 def progress_of(times, at_once):
     """At each message in the end, and as it was settled after each fetch."""
-    progress, found, settled = PartitionProgress(0), np.zeros(len(times), np.int64), []
+    progress, found, settled = ProgressTracker(0), np.zeros(len(times), np.int64), []
     for first in range(0, len(times), at_once):
         offsets = np.arange(first, min(first + at_once, len(times)))
         offsets, values = progress.advance(offsets, times[offsets])

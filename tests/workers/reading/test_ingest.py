@@ -75,7 +75,7 @@ def test_ubi_gives_its_published_counts_from_a_file_and_from_a_topic(make_projec
         assert len(logged_impressions(project).filter(position=1)) == 200
 
 
-def test_impression_in_a_request_and_alone_counts_once_and_stray_clicks_are_orphans(
+def test_impression_in_a_request_and_alone_counts_once_and_unmatched_clicks_are_orphans(
     make_project, tmp_path
 ):
     project = make_project(SUMS)
@@ -148,8 +148,8 @@ def test_counter_past_two_to_the_24_still_counts_by_one(make_project, tmp_path):
     layout = CounterLayout.of(project.settings, {"ad"})
     hashes = np.repeat(hash_fields(logged_impressions(project), layout.fields), repeats, axis=1)
     steps = Steps.of(IMPRESSION, np.full(repeats, START_US), np.zeros(repeats, np.uint8), hashes)
-    with EntryStore(project.counters, project.settings.counters.memory.bytes) as cells:
-        counters = Counters(layout, cells)
+    with EntryStore(project.counters, project.settings.counters.memory.bytes) as entries:
+        counters = Counters(layout, entries)
         for _ in range(2**24 // repeats):
             counters.run(steps, IMPRESSIONS, np.zeros(repeats, np.int64))
     for number in (1, 2):

@@ -58,11 +58,11 @@ def test_failed_run_is_recorded_and_the_next_goes_ahead(whole, tmp_path, monkeyp
     assert failed.error == "MemoryError" and passed.result.published
 
 
-def test_live_model_is_scored_between_runs(whole, tmp_path):
+def test_live_model_is_scored_between_runs(whole, tmp_path, monkeypatch):
     project, stop = copied(whole, tmp_path / "p", {"train.score_every": "0.01s"}), Event()
-    schedule.run_schedule(
-        project, every("1h"), stop, at_once=False, on_quality=lambda _: stop.set()
-    )
+    score = schedule.score_live
+    monkeypatch.setattr(schedule, "score_live", lambda project: score(project) and stop.set())
+    run_schedule(project, every("1h"), stop, at_once=False)
     health = read_health(project)
     assert len(health.runs) == 1 and health.quality[-1].auc > 0.6
 

@@ -8,7 +8,7 @@ from threading import Event
 
 @contextmanager
 def in_background(stop: Event, work: Callable[..., None], *arguments: object) -> Iterator[None]:
-    """`work` runs until `stop`, which its failure sets, as does leaving. Leaving raises it."""
+    """Run `work` on a thread. `stop` is set when it or the block ends, and its error is raised."""
     with ThreadPoolExecutor(1, work.__name__) as thread:
         task = thread.submit(work, *arguments)
         task.add_done_callback(lambda _: stop.set())

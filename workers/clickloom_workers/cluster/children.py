@@ -21,7 +21,7 @@ def _main(target: Callable[..., None], arguments: tuple[Any, ...], parent: Conne
     stop = Event()
 
     def stop_with_parent() -> None:
-        wait([parent])  # it never writes, so this is its end being closed
+        wait([parent])  # the parent never writes, so this returns when it closes the pipe
         stop.set()
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C goes to the parent too

@@ -34,17 +34,17 @@ class CompactedTopic:
     def __init__(self, settings: Settings, name: str, stop: Event) -> None:
         self._settings, self._name, self._stop = settings, name, stop
         self._claim: Transactions | None = None
-        self._news: dict[bytes, bytes | None] = {}
+        self._changes: dict[bytes, bytes | None] = {}
         self._end: int | None = None  # the topic's end, while the consumer stands there
         self._consumer = self._from_start()
 
     def read(self) -> dict[bytes, bytes | None] | None:
-        """Wait a moment. The newest value of each key that is new, oldest first; None if behind."""
+        """Each changed key's newest value, oldest change first. None until the end is reached."""
         self._fetch()
         if self._end is None:
             return None
-        news, self._news = self._news, {}
-        return news
+        changes, self._changes = self._changes, {}
+        return changes
 
     def pause(self) -> None:
         """Fetch nothing until rewound."""
@@ -52,7 +52,7 @@ class CompactedTopic:
 
     def rewind(self) -> None:
         self._consumer.close()
-        self._consumer, self._news, self._end = self._from_start(), {}, None
+        self._consumer, self._changes, self._end = self._from_start(), {}, None
 
     def claim(self) -> dict[bytes, bytes | None] | None:
         """Fence the other writers, and read all that they wrote. None if that failed."""
@@ -72,13 +72,13 @@ class CompactedTopic:
             if self._stop.is_set() or time.monotonic() > deadline_s:
                 return None
             self._fetch()
-        self._claim, news, self._news = claim, self._news, {}
-        return news
+        self._claim, changes, self._changes = claim, self._changes, {}
+        return changes
 
     def write(self, pairs: Iterable[tuple[bytes, bytes | None]], proof: Any = None) -> bool:
         """All or none. After False, the outcome is unknown, and the claim is lost.
 
-        With the `proof` of a group that shares this topic out, only its holder can write.
+        With a `Membership.proof`, the write also fails if that group has rebalanced since.
         """
         messages = (Outgoing(self._name, value, key) for key, value in pairs)
         offsets = [] if proof is None else [TopicPartition(self._name, 0, 0)]
@@ -99,8 +99,8 @@ class CompactedTopic:
         while not self._stop.is_set() and (message := self._consumer.poll(_POLL_S)) is not None:
             if (error := message.error()) is None:
                 key, self._end = message.key() or b"", None
-                self._news.pop(key, None)
-                self._news[key] = message.value()
+                self._changes.pop(key, None)
+                self._changes[key] = message.value()
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._end = message.offset()
                 return

@@ -18,7 +18,7 @@ _RECORD_BYTES = 500_000  # of a rejected record; its place says where the whole 
 
 
 class Envelope(msgspec.Struct):
-    """Tables are Arrow IPC streams, or empty. A batch's last message alone has the other fields."""
+    """Tables are Arrow IPC streams, or empty. Only a batch's last message has the other fields."""
 
     events: bytes = b""
     rejects: bytes = b""
@@ -26,7 +26,7 @@ class Envelope(msgspec.Struct):
     previews: int = 0
     watermark_us: int = 0
     position: dict[str, Any] = {}  # the sender's, in the input topics
-    since: dict[str, Any] = {}  # where the batch before ended; not for a partition begun afresh
+    since: dict[str, Any] = {}  # where the previous batch ended; omits partitions read anew
 
 
 class Unpacked(NamedTuple):

@@ -1,7 +1,7 @@
-"""The join group's offsets, and the notes that its members keep with them.
+"""The join group's offsets, and the partition progress that is committed with them as metadata.
 
-From the notes, members learn how far the others have come. So they advance together in event time,
-and each can tell the replicas the watermark of the whole input.
+Each member reads the others' progress from there. So they advance together in event time, and each
+can tell the replicas the watermark of the whole input.
 """
 
 import time
@@ -16,22 +16,22 @@ from clickloom_workers.cluster.topics import Names
 from clickloom_workers.kafka.client import close_soon, open_consumer
 from clickloom_workers.kafka.continuity import Fingerprints
 from clickloom_workers.kafka.offsets import UNCOMMITTED, edge_offsets
-from clickloom_workers.kafka.watermark import Mark, Partition
+from clickloom_workers.kafka.watermark import Partition, PartitionProgress
 
 HEARTBEAT_S = 1.0
 FRESH_S = 2.5
 
 
-class Note(msgspec.Struct, array_like=True):
+class OffsetMetadata(msgspec.Struct, array_like=True):  # stored as a JSON array, so keep the order
     token: str  # the cluster's
     topic_id: str
-    mark: Mark
+    progress: PartitionProgress
     serial: float  # differs at each commit, so that others can tell that the member is alive
     read: Fingerprints | None = None
 
-    @staticmethod
-    def of(committed: TopicPartition) -> "Note | None":
-        return msgspec.json.decode(committed.metadata, type=Note) if committed.metadata else None
+    @classmethod
+    def of(cls, committed: TopicPartition) -> "OffsetMetadata | None":
+        return msgspec.json.decode(committed.metadata, type=cls) if committed.metadata else None
 
     def text(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -43,17 +43,17 @@ class Peers:
     def __init__(self, settings: Settings, group: str, token: str) -> None:
         self._consumer = open_consumer(settings.kafka, group, UNCOMMITTED)  # so it never waits
         self._token = token
-        self._notes: dict[Partition, Note] = {}
+        self._metadata: dict[Partition, OffsetMetadata] = {}
         self._changed_s: dict[Partition, float] = {}
 
-    def marks(self, partitions: set[Partition]) -> dict[Partition, Mark]:
+    def progress(self, partitions: set[Partition]) -> dict[Partition, PartitionProgress]:
         """As last seen. A partition whose member has gone quiet counts as behind."""
         self._consumer.poll(0)
         if partitions:
             with suppress(KafkaException):
                 wanted = [TopicPartition(*partition) for partition in partitions]
                 self._take(self._consumer.committed(wanted, timeout=0.5))
-        return {partition: self._mark(partition) for partition in partitions}
+        return {partition: self._progress_of(partition) for partition in partitions}
 
     def close(self) -> None:
         close_soon(self._consumer)
@@ -61,15 +61,16 @@ class Peers:
     def _take(self, committed: list[TopicPartition]) -> None:
         for each in committed:
             partition = each.topic, each.partition
-            if (note := Note.of(each)) and note.token == self._token:
-                if self._notes.get(partition, note) != note:
+            if (metadata := OffsetMetadata.of(each)) and metadata.token == self._token:
+                if self._metadata.get(partition, metadata) != metadata:
                     self._changed_s[partition] = time.monotonic()
-                self._notes[partition] = note
+                self._metadata[partition] = metadata
 
-    def _mark(self, partition: Partition) -> Mark:
-        mark = self._notes[partition].mark if partition in self._notes else Mark()
+    def _progress_of(self, partition: Partition) -> PartitionProgress:
+        known = self._metadata.get(partition)
+        progress = known.progress if known else PartitionProgress()
         fresh = time.monotonic() < self._changed_s.get(partition, -FRESH_S) + FRESH_S
-        return mark if fresh else msgspec.structs.replace(mark, behind=True)
+        return progress if fresh else msgspec.structs.replace(progress, behind=True)
 
 
 def reset_group(settings: Settings) -> None:

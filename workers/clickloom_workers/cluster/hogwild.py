@@ -1,7 +1,7 @@
 """Training one mapped matrix from the log, in any number of processes.
 
-Each process reads, tokenizes, counts and learns its own rows, without locks. Only giving a word its
-row is left to the matrix's owner, since a kill in the middle of that would break the vocabulary.
+Each worker process reads, tokenizes, counts and trains on its own batches, without locks. Only the
+matrix's owner gives a word its row, since a kill in the middle of that would break the vocabulary.
 """
 
 import socket
@@ -26,18 +26,18 @@ from clickloom_models.text.tokens import MAX_WORD_BYTES, PLACE, Words
 from clickloom_workers.cluster.children import Children
 from clickloom_workers.pipeline.embed import TRAINING_COLUMNS, train_on_rows
 
-_LEAST_ROWS, _MOST_ROWS = 1 << 10, 1 << 16  # in one lesson
-_LESSONS = 4  # for each process in one call, after which all stand still
+_LEAST_ROWS, _MOST_ROWS = 1 << 10, 1 << 16  # in one batch
+_BATCHES_PER_PROCESS = 4  # in one call of `train`, which returns when all are done
 _WAIT_S = 0.5
 _CANDIDATES = "live.candidates"
 
 
-class _Lesson(msgspec.Struct):
+class _Batch(msgspec.Struct):
     first: int
     stop: int
     unlabelled: tuple[ClickOutage, ...]
 
-    def train_on_rows(self, folder: Path, model: MatrixWriter | Embedding) -> None:
+    def train(self, folder: Path, model: MatrixWriter | Embedding) -> None:
         with open_log(folder) as log:
             rows = log.numbered(IMPRESSIONS, self.first, self.stop).select(TRAINING_COLUMNS)
             train_on_rows(model, log, rows.collect(), self.unlabelled)
@@ -49,7 +49,9 @@ class _NewWords(msgspec.Struct):
     starts: bytes
 
 
-class _Apprentice(Embedding):
+class _WorkerEmbedding(Embedding):
+    """A worker's view of the matrix, which asks the owner to admit new words."""
+
     def __init__(self, project: Project, owner: Connection) -> None:
         options = project.settings.embedding
         super().__init__(options, MatrixHelper(project.matrix, options).model().state)
@@ -70,26 +72,26 @@ def _map_candidates(project: Project) -> Array:
     return np.asarray(np.memmap(project.matrix / _CANDIDATES, np.int64))
 
 
-def _help(stop: Event, project: Project, lobby: socket.socket) -> None:
-    """Says it is free with an empty message, and is answered with a lesson."""
+def _run_worker(stop: Event, project: Project, pipe_socket: socket.socket) -> None:
+    """Sends the owner an empty message when it is free, and gets a batch in reply."""
     owner, theirs = Pipe()
     with suppress(EOFError, ConnectionError):  # the owner is leaving
         with theirs:
-            socket.send_fds(lobby, [b"+"], [theirs.fileno()])
+            socket.send_fds(pipe_socket, [b"+"], [theirs.fileno()])
         model = None
         while not stop.is_set():
             owner.send_bytes(b"")
             while not owner.poll(_WAIT_S):
                 if stop.is_set():
                     return
-            lesson = msgspec.msgpack.decode(owner.recv_bytes(), type=_Lesson)
-            model = _Apprentice(project, owner) if model is None else model
-            lesson.train_on_rows(project.log, model)
+            batch = msgspec.msgpack.decode(owner.recv_bytes(), type=_Batch)
+            model = _WorkerEmbedding(project, owner) if model is None else model
+            batch.train(project.log, model)
     stop.wait()
 
 
 class Hogwild:
-    """With one process, that is the caller's. With more, the caller hands out their work."""
+    """With `processes` 1, the caller trains. With more, it hands batches to that many workers."""
 
     def __init__(
         self,
@@ -100,60 +102,59 @@ class Hogwild:
         resources: ExitStack,
     ) -> None:
         self._log, self._matrix, self._processes, self._stop = project.log, matrix, processes, stop
-        self._helpers: dict[Connection, _Lesson | None] = {}  # with the lesson in hand
+        self._workers: dict[Connection, _Batch | None] = {}  # each with its current batch
         self._free: list[Connection] = []
         if processes > 1:
             path = project.matrix / _CANDIDATES
-            path.unlink(missing_ok=True)  # the helpers of a killed owner may still be counting
+            path.unlink(missing_ok=True)  # the workers of a killed owner may still be counting
             path.write_bytes(matrix.model.candidates.data)
             resources.callback(path.unlink)
             matrix.model.candidates = _map_candidates(project)
-            # Each helper, and each that replaces one, sends its own pipe through this.
-            self._lobby, door = map(resources.enter_context, socket.socketpair())
-            resources.enter_context(Children(processes, stop, _help, project, door))
-            resources.callback(self._dismiss)
+            # Each worker, and each that replaces one, sends its own pipe through this.
+            self._pipe_socket, child_end = map(resources.enter_context, socket.socketpair())
+            resources.enter_context(Children(processes, stop, _run_worker, project, child_end))
+            resources.callback(self._close_pipes)
 
     def train(self, stop: int, unlabelled: tuple[ClickOutage, ...]) -> None:
         """Move the matrix's cursor toward row `stop`, by a second's work or so."""
         first = self._matrix.cursor
-        stop = min(stop, first + self._processes * _LESSONS * _MOST_ROWS)
+        stop = min(stop, first + self._processes * _BATCHES_PER_PROCESS * _MOST_ROWS)
         size = min(max(-(-(stop - first) // self._processes), _LEAST_ROWS), _MOST_ROWS)
-        lessons = deque(
-            _Lesson(start, min(start + size, stop), unlabelled)
-            for start in range(first, stop, size)
+        batches = deque(
+            _Batch(start, min(start + size, stop), unlabelled) for start in range(first, stop, size)
         )
-        while unfinished := [*lessons, *filter(None, self._helpers.values())]:
+        while unfinished := [*batches, *filter(None, self._workers.values())]:
             if self._stop.is_set():
                 break
             if self._processes == 1:
-                lessons.popleft().train_on_rows(self._log, self._matrix)
+                batches.popleft().train(self._log, self._matrix)
             else:
-                self._serve(lessons)
-        self._matrix.cursor = min((lesson.first for lesson in unfinished), default=max(first, stop))
+                self._serve(batches)
+        self._matrix.cursor = min((batch.first for batch in unfinished), default=max(first, stop))
 
-    def _serve(self, lessons: deque[_Lesson]) -> None:
-        while lessons and self._free:
-            helper = self._free.pop()
-            self._helpers[helper] = lesson = lessons.popleft()
+    def _serve(self, batches: deque[_Batch]) -> None:
+        while batches and self._free:
+            worker = self._free.pop()
+            self._workers[worker] = batch = batches.popleft()
             with suppress(ConnectionError):  # reading will find it gone
-                helper.send_bytes(msgspec.msgpack.encode(lesson))
-        ready = wait([self._lobby, *self._helpers], _WAIT_S)
-        for helper in [helper for helper in self._helpers if helper in ready]:
+                worker.send_bytes(msgspec.msgpack.encode(batch))
+        ready = wait([self._pipe_socket, *self._workers], _WAIT_S)
+        for worker in [worker for worker in self._workers if worker in ready]:
             try:
-                request = helper.recv_bytes()
-            except (EOFError, OSError):  # killed: another takes its lesson
-                lessons.extendleft(filter(None, [self._helpers.pop(helper)]))
-                self._free = [each for each in self._free if each is not helper]
-                helper.close()
+                request = worker.recv_bytes()
+            except (EOFError, OSError):  # killed: another takes its batch
+                batches.extendleft(filter(None, [self._workers.pop(worker)]))
+                self._free = [each for each in self._free if each is not worker]
+                worker.close()
             else:
-                self._answer(helper, request)
-        if self._lobby in ready:
-            self._helpers[Connection(socket.recv_fds(self._lobby, 1, 1)[1][0])] = None
+                self._answer(worker, request)
+        if self._pipe_socket in ready:
+            self._workers[Connection(socket.recv_fds(self._pipe_socket, 1, 1)[1][0])] = None
 
-    def _answer(self, helper: Connection, request: bytes) -> None:
+    def _answer(self, worker: Connection, request: bytes) -> None:
         if not request:
-            self._helpers[helper] = None
-            self._free.append(helper)
+            self._workers[worker] = None
+            self._free.append(worker)
             return
         new = msgspec.msgpack.decode(request, type=_NewWords)
         tokens = np.frombuffer(new.tokens, np.int64).reshape(-1, 2).copy()
@@ -162,8 +163,8 @@ class Hogwild:
         words = Words(np.empty(0, np.int32), np.empty((0, 2), np.int64), tokens, letters)
         self._matrix.model.admit(words, np.arange(len(tokens)), starts)
         with suppress(ConnectionError):
-            helper.send_bytes(b"")
+            worker.send_bytes(b"")
 
-    def _dismiss(self) -> None:
-        for helper in self._helpers:
-            helper.close()
+    def _close_pipes(self) -> None:
+        for worker in self._workers:
+            worker.close()

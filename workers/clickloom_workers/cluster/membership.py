@@ -1,4 +1,4 @@
-"""A place in a consumer group, apart from any reading, so that a rebalance never splits a batch."""
+"""Consumer group membership, on a consumer that reads nothing, so no rebalance splits a batch."""
 
 from typing import Any
 
@@ -10,7 +10,7 @@ from clickloom_workers.kafka.watermark import Partition
 
 
 class Membership:
-    """Offsets sent to a transaction with `proof` are refused once the partitions are another's."""
+    """`proof` is the group's metadata. A transaction that carries it fails after a rebalance."""
 
     def __init__(self, settings: Settings, group: str, topics: set[str]) -> None:
         timeout_ms = settings.cluster.timeout.us // 1000

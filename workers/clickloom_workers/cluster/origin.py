@@ -1,6 +1,6 @@
 """What a cluster began with. Replicas agree only if they start from the same state and settings.
 
-The first replica to start writes it. Kafka orders rivals: only the first message counts.
+The first replica to start writes it. If several do so at once, the topic's first message counts.
 """
 
 import logging
@@ -58,14 +58,8 @@ def find_origin(settings: Settings, stop: Event, founder: Manifest | None = None
             elif founder is None:
                 _log.warning("Waiting for the first worker with the store role to start.")
             else:
-                position = founder.sources.get(SOURCE, {})
-                origin = Origin(
-                    PROTOCOL,
-                    token_hex(4),
-                    _shared_settings(settings),
-                    founder.event_counts,
-                    position,
-                )
+                position, shared = founder.sources.get(SOURCE, {}), _shared_settings(settings)
+                origin = Origin(PROTOCOL, token_hex(4), shared, founder.event_counts, position)
                 offer = Outgoing(names.origin, msgspec.json.encode(origin))
                 deliver(open_producer(settings.kafka), [offer], stop)
     return None

@@ -1,4 +1,4 @@
-"""A registry that is one of several copies: changed here at will, and merged with the shared one.
+"""A host's copy of the model registry, which changes locally and is merged with the shared one.
 
 A model is known across copies by an id, since two copies can give one number to different models.
 """
@@ -25,7 +25,7 @@ class _Package(msgspec.Struct):
 
 
 def merge(base: Listing, ours: Listing, theirs: Listing) -> Listing:
-    """`theirs`, with the changes that led from `base` to `ours`. Doing it twice adds nothing."""
+    """A three-way merge: `theirs`, with the changes from `base` to `ours`. It is idempotent."""
     ids, newest = dict(theirs.ids), theirs.newest
     numbers = {model: version for version, model in ids.items()}
     for version, model in sorted(ours.ids.items()):
@@ -45,7 +45,7 @@ def merge(base: Listing, ours: Listing, theirs: Listing) -> Listing:
         ids |= {numbered[each]: ours.ids[each] for each in ours.served[-1:]}  # if pruned there
     else:
         added = (numbered[each] for each in ours.served if numbered[each] > theirs.newest)
-        is_held = pinned or theirs.rollback_us > base.rollback_us  # ours were trained unaware of it
+        is_held = pinned or theirs.rollback_us > base.rollback_us  # their pin or rollback stands
         served = (*theirs.served, *(() if is_held else added))
     pruned = base.ids.keys() - ours.ids.keys() - set(served[-2:])
     ids = {version: ids[version] for version in sorted(ids.keys() - pruned)}
@@ -100,7 +100,7 @@ class RegistryReplica(Registry):
         ours = self._listing(index)
         if shared is None:
             return merge(Listing(), ours, Listing())
-        # A copy that has never met the others brings nothing: its models are older than theirs.
+        # A copy that has never synced adds nothing: its models are older than the cluster's.
         return merge(index.agreed or ours, ours, shared)
 
     def _listing(self, index: Index) -> Listing:

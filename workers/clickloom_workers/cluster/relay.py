@@ -11,7 +11,7 @@ from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_workers.cluster.envelope import pack
-from clickloom_workers.cluster.group import FRESH_S, HEARTBEAT_S, Note, Peers
+from clickloom_workers.cluster.group import FRESH_S, HEARTBEAT_S, OffsetMetadata, Peers
 from clickloom_workers.cluster.membership import Membership
 from clickloom_workers.cluster.origin import Origin, find_origin
 from clickloom_workers.cluster.topics import Names
@@ -49,29 +49,29 @@ class Relay:
         self._topics.refresh()
         self._in_step &= not self._membership.changed()
         self._in_step = self._in_step or self._resume()
-        if not self._in_step or not self._reader.marks:
+        if not self._in_step or not self._reader.progress:
             stop.wait(0.1)
             return
         fetched = self._reader.fetch()
-        others = self._peers.marks(self._topics.partitions - set(self._reader.marks))
-        live_us = (time.time() - FRESH_S) * 1e6  # a partition this near the clock is not waited for
+        others = self._peers.progress(self._topics.partitions - set(self._reader.progress))
+        live_us = (time.time() - FRESH_S) * 1e6  # partitions past this time hold nobody back
         batch = self._reader.release(
             release_bound_us(
-                mark
-                for (topic, _), mark in others.items()
-                if topic == self._kafka.impressions_topic and mark.read_us < live_us
+                progress
+                for (topic, _), progress in others.items()
+                if topic == self._kafka.impressions_topic and progress.read_us < live_us
             )
         )
         if others and fetched:
-            # Our notes let others pass the events that we hold, so the ads among those go now.
+            # Send buffered `ad` records now: other workers may emit impressions that need them.
             ads = pl.concat(fetched).filter(kind=Kind.AD).select(batch.events.columns)
             batch = replace(batch, events=pl.concat([ads, batch.events]), previews=len(ads))
-        marks = [*self._reader.marks.values(), *others.values()]
+        progress = [*self._reader.progress.values(), *others.values()]
         due = fetched or time.monotonic() > self._sent_s + HEARTBEAT_S
         if due or not batch.is_empty:
-            # Not in the transaction, which a letter that the topic refuses would fail for ever.
+            # Outside the transaction: a dead letter that the topic refuses would always abort it.
             self._letters.send(batch.rejects, stop)
-            self._send(replace(batch, watermark_us=self._watermark.time_us(marks, time.time())))
+            self._send(replace(batch, watermark_us=self._watermark.time_us(progress, time.time())))
 
     def close(self) -> None:
         self._membership.close()
@@ -79,7 +79,7 @@ class Relay:
         self._reader.close()
 
     def _resume(self) -> bool:
-        self._reader.drop(list(self._reader.marks))
+        self._reader.drop(list(self._reader.progress))
         self._consumer.unassign()
         if not self._topics.found_all or not self._transactions.connect():
             return False
@@ -99,32 +99,32 @@ class Relay:
             return False
         self._since = {}
         for each in committed:
-            partition, note = (each.topic, each.partition), Note.of(each)
-            if note and note.token != self._token:  # left by an earlier cluster of this name
-                note, each.offset = None, OFFSET_BEGINNING
-            if note:
-                self._topics.require_id(each.topic, note.topic_id)
+            partition, metadata = (each.topic, each.partition), OffsetMetadata.of(each)
+            if metadata and metadata.token != self._token:  # from an earlier cluster of this name
+                metadata, each.offset = None, OFFSET_BEGINNING
+            if metadata:
+                self._topics.require_id(each.topic, metadata.topic_id)
                 self._since[partition] = each.offset
             elif each.offset < 0 and partition in self._start.offsets:
                 self._topics.require_id(each.topic, self._start.topic_ids[each.topic])
-            read = note.read if note else None
+            read = metadata.read if metadata else None
+            passed_us = metadata.progress.passed_us if metadata else 0
             if each.offset < 0:
                 read = self._start.fingerprints.get(partition)
                 each.offset = self._start.offsets.get(partition, OFFSET_BEGINNING)
-            self._reader.start(partition, each.offset, read, note.mark.passed_us if note else 0)
+            self._reader.start(partition, each.offset, read, passed_us)
         self._consumer.assign([TopicPartition(p.topic, p.partition, p.offset) for p in committed])
         return True
 
     def _send(self, batch: Batch) -> None:
-        ids, marks, offsets = self._topics.ids, self._reader.marks, self._reader.offsets
-        read = self._reader.fingerprints
-        notes = {
-            at: Note(self._token, ids[at[0]], marks[at], self._sent_s, read.get(at))
-            for at in offsets
-        }
+        ids, progress, offsets = self._topics.ids, self._reader.progress, self._reader.offsets
+        read, serial = self._reader.fingerprints, self._sent_s
         packed = pack(batch, Position(ids, self._since), Position(ids, offsets, read))
         messages = [Outgoing(self._names.events, message) for message in packed]
-        listed = [TopicPartition(*at, offsets[at], note.text()) for at, note in notes.items()]
+        listed = []
+        for at, offset in offsets.items():
+            metadata = OffsetMetadata(self._token, ids[at[0]], progress[at], serial, read.get(at))
+            listed.append(TopicPartition(*at, offset, metadata.text()))
         self._in_step = self._transactions.commit(messages, listed, self._membership.proof)
         self._sent_s, self._since = time.monotonic(), dict(offsets)
 

@@ -33,7 +33,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Closed(NamedTuple):
-    """Of this replica's first `rows`, those before `time_us` have their labels in its log."""
+    """Among the log's first `rows` impressions, those before `time_us` have final labels."""
 
     time_us: int = 0
     rows: int = 0
@@ -71,7 +71,7 @@ class SharedEmbed(Embed):
         )
 
     def rewind(self, time_us: int) -> None:
-        """The matrix is the leader's, and may be ahead of this replica's log."""
+        """Does nothing: the matrix is the leader's, and may be newer than this replica's log."""
 
     def _share(self) -> None:
         while not self._stop.is_set():
@@ -86,11 +86,11 @@ class SharedEmbed(Embed):
                         self._topic.rewind()
                         self._feed = MatrixFeed(self._matrix)
 
-    def _follow(self, news: Mapping[bytes, bytes | None] | None) -> bool:
-        if news is not None:
-            self._feed.apply([value for value in news.values() if value])
+    def _follow(self, changes: Mapping[bytes, bytes | None] | None) -> bool:
+        if changes is not None:
+            self._feed.apply([value for value in changes.values() if value])
             self._snapshot_if_due()
-        return news is not None
+        return changes is not None
 
     def _lead(self, membership: Membership) -> None:
         """Until a rebalance, or a write that fails."""

@@ -54,8 +54,8 @@ class _Exchange:
         packages = {model: b"".join(each) for model, each in parts.items()}
         return self._registry.sync(self._shared, packages, self._send)
 
-    def _take(self, news: Mapping[bytes, bytes | None] | None) -> bool:
-        for key, value in (news or {}).items():
+    def _take(self, changes: Mapping[bytes, bytes | None] | None) -> bool:
+        for key, value in (changes or {}).items():
             self._parts.pop(key, None)
             if value is None:
                 self._keys.discard(key)
@@ -64,7 +64,7 @@ class _Exchange:
             else:
                 self._keys.add(key)
                 self._parts[key] = value
-        return news is not None
+        return changes is not None
 
     def _send(self, listing: Listing, packages: dict[str, bytes]) -> bool:
         kept = set(listing.ids.values())

@@ -19,7 +19,7 @@ _log = logging.getLogger(__name__)
 
 class Transactions:
     def __init__(self, settings: Settings, name: str, *, exclusive: bool = False) -> None:
-        """If `exclusive`, connecting fences every other of this name."""
+        """If `exclusive`, connecting fences every other producer with this `name`."""
         self._settings = settings
         self._timeout_s = settings.cluster.timeout.us / 1e6
         self._id = name if exclusive else f"{name}.{uuid.uuid4()}"

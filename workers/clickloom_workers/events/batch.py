@@ -13,7 +13,7 @@ from clickloom_featurestore.settings.settings import Settings
 from clickloom_featurestore.storage.hash_table import ENTRY
 from clickloom_models.jit import Array
 
-# The most that a batch's rows may take once each has its own copy of its text, as later steps give.
+# The size limit of a batch, counting shared text once for each row: later steps copy it.
 BATCH_BYTES = 64 << 20
 ROW_BYTES = 256  # besides the text
 
@@ -49,7 +49,7 @@ def batch_limit(settings: Settings) -> int:
 
 
 def text_bytes(frame: pl.DataFrame) -> Array:
-    """Of each row."""
+    """The bytes of text in each row."""
     sizes = frame.select(
         pl.sum_horizontal(pl.col(pl.String).str.len_bytes(), pl.col(pl.Binary).bin.size())
     )
@@ -96,9 +96,9 @@ class Batch:
     progress: dict[str, object] = field(default_factory=dict)
     # The source expects no more events stamped before this.
     watermark_us: int = 0
-    # Ad events that are sent ahead of their turn, and will be counted when that comes.
+    # How many `ad` events are early copies. They are sent again in order, and counted then.
     previews: int = 0
-    # The source has caught up, so these events are awaited. Learning must not hold them back.
+    # The source has caught up, so these events must not wait for the embedding to train.
     is_live: bool = False
 
     @property

@@ -52,7 +52,7 @@ class Decoded:
 
 
 class _Rows:
-    """Columns with a row for each event to be, and the faults found in their records."""
+    """Columns with a row for each future event, and the faults found in their records."""
 
     def __init__(self, columns: Columns, numbers: Array, faults: Faults) -> None:
         self.columns, self.numbers, self.faults = columns, numbers, faults
@@ -68,11 +68,14 @@ class _Rows:
         return found
 
     def reject(self, rows: Array, cause: str, detail: str, field: str | None = None) -> None:
-        """With `field`, the message starts with that field's value."""
         for row in np.flatnonzero(rows).tolist() if rows.any() else ():
-            where = f"in ad {self.ordinals[row]}, " if self.ordinals[row] else ""
-            value = f"{field} is {quoted(self.columns[field][row])}, " if field else ""
-            self.faults.setdefault(int(self.numbers[row]), Fault(cause, where + value + detail))
+            self.reject_row(row, cause, detail, field)
+
+    def reject_row(self, row: int, cause: str, detail: str, field: str | None) -> None:
+        """With `field`, the message starts with that field's value."""
+        where = f"in ad {self.ordinals[row]}, " if self.ordinals[row] else ""
+        value = f"{field} is {quoted(self.columns[field][row])}, " if field else ""
+        self.faults.setdefault(int(self.numbers[row]), Fault(cause, where + value + detail))
 
 
 class Decoder:
@@ -191,31 +194,12 @@ class Decoder:
         if "timestamp" not in rows.columns:
             return np.zeros(rows.size, np.int64)
         times = self.times.read(rows.columns["timestamp"])
-        # Only an ad is judged by the clock, since the catalogue would serve its values at once.
+        # Only an ad is refused for a future date, since the catalogue would serve it at once.
         early = (kinds == Kind.AD) & (times > time.time_ns() // 1000 + _MAX_AD_AHEAD_US)
         dated &= kinds != _IGNORED
-        if (dated & ((times < _YEAR_1990_US) | (times >= _YEAR_2100_US) | early)).any():
-            clock = "Check the clock that stamped it"
-            for wrong, cause, detail in (
-                (
-                    times == UNREADABLE,
-                    "bad timestamp",
-                    _expected("ISO 8601 or Unix time", "timestamp"),
-                ),
-                (
-                    times == AMBIGUOUS,
-                    AMBIGUOUS_DATE,
-                    'which has more than one reading. Set input.date_order: "dmy", "mdy" or "ymd".',
-                ),
-                (times < _YEAR_1990_US, "timestamp before 1990", f"which is before 1990. {clock}."),
-                (times >= _YEAR_2100_US, "timestamp after 2099", f"which is after 2099. {clock}."),
-                (
-                    early,
-                    "ad dated in the future",
-                    f"over an hour from now. {clock}, and input.time_zone.",
-                ),
-            ):
-                rows.reject(dated & wrong, cause, detail, "timestamp")
+        wrong = dated & ((times < _YEAR_1990_US) | (times >= _YEAR_2100_US) | early)
+        for row in np.flatnonzero(wrong).tolist():
+            rows.reject_row(row, *_time_fault(times[row]), "timestamp")
         return np.where(dated, times, 0)
 
     def _positions(self, rows: _Rows, kinds: Array) -> Array:
@@ -319,6 +303,20 @@ def rejects_of(
 
 
 _NO_REJECTS = pl.DataFrame(schema=REJECT_SCHEMA)
+
+
+def _time_fault(time_us: int) -> Fault:
+    clock = "Check the clock that stamped it"
+    if time_us == UNREADABLE:
+        return Fault("bad timestamp", _expected("ISO 8601 or Unix time", "timestamp"))
+    if time_us == AMBIGUOUS:
+        advice = 'Set input.date_order: "dmy", "mdy" or "ymd".'
+        return Fault(AMBIGUOUS_DATE, f"which has more than one reading. {advice}")
+    if time_us < _YEAR_1990_US:
+        return Fault("timestamp before 1990", f"which is before 1990. {clock}.")
+    if time_us >= _YEAR_2100_US:
+        return Fault("timestamp after 2099", f"which is after 2099. {clock}.")
+    return Fault("ad dated in the future", f"over an hour from now. {clock}, and input.time_zone.")
 
 
 def _too_long(field: str, _: str) -> Fault:

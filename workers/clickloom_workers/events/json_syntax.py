@@ -1,4 +1,4 @@
-"""Checking JSON Lines, and noting where the wanted values lie.
+"""Checking JSON Lines, and recording where the wanted values lie.
 
 The columnar parsers need the keys beforehand, fail a whole buffer for one bad line, and recurse
 without limit. The grammar is that of Python's lenient parser, which takes what other programs
@@ -50,7 +50,7 @@ def byte_at(data: Array, at: int) -> int:
 
 
 @inline_kernel
-def _marks(word: np.uint64, byte: int) -> np.uint64:
+def _matches(word: np.uint64, byte: int) -> np.uint64:
     """Sets the high bit of the word's first byte that equals `byte`, and of none before it."""
     same = word ^ (_ONES * np.uint64(byte))
     return (same - _ONES) & ~same & _HIGHS
@@ -61,9 +61,9 @@ def skip_plain(data: Array, at: int) -> int:
     """Where the next quote, backslash or newline is."""
     while at + 8 <= len(data):
         word = load_word(data, at)
-        marks = _marks(word, QUOTE) | _marks(word, BACKSLASH) | _marks(word, NEWLINE)
-        if marks:
-            return at + np.int64(trailing_zeros(marks) >> np.uint64(3))  # type: ignore[return-value]
+        found = _matches(word, QUOTE) | _matches(word, BACKSLASH) | _matches(word, NEWLINE)
+        if found:
+            return at + np.int64(trailing_zeros(found) >> np.uint64(3))  # type: ignore[return-value]
         at += 8
     while data[at] != QUOTE and data[at] != BACKSLASH and data[at] != NEWLINE:
         at += 1

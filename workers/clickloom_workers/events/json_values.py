@@ -110,20 +110,20 @@ class JsonValues:
     def _values(self, codes: Array, tape: Array, nodes: Array) -> Values:
         counts, sizes = np.zeros((2, len(nodes)), np.int64)
         _measure(tape, nodes, counts, sizes)
-        # A node's offsets and kinds have a cell for each row of its table, and one more.
+        # A node's offsets and kinds have an entry for each row of its table, and one more.
         rows = counts[nodes[:, TABLE]]
-        cells, starts = (np.cumsum([0, *each]) for each in ((rows + 1) * (counts > 0), sizes))
+        slots, starts = (np.cumsum([0, *each]) for each in ((rows + 1) * (counts > 0), sizes))
         text = pa.allocate_buffer(starts[-1] + 2 * _WORD)
         # A word starts at every byte, so that text is copied eight bytes at a time.
         out = np.ndarray(starts[-1] + _WORD, np.uint64, text, strides=(1,))
-        offsets, lengths = np.empty((2, cells[-1]), np.int64)
-        kinds = np.full(cells[-1], NULL, np.uint8)
-        _gather(codes, tape, nodes, cells, starts, out, offsets, kinds, lengths)
+        offsets, lengths = np.empty((2, slots[-1]), np.int64)
+        kinds = np.full(slots[-1], NULL, np.uint8)
+        _gather(codes, tape, nodes, slots, starts, out, offsets, kinds, lengths)
 
         columns, lists, exponents = {}, {}, kinds == EXPONENT
         given, has_exponents = (kinds == PLAIN) | exponents, exponents.any()
         for keys, node in self.paths.items():
-            own = slice(cells[node], cells[node + 1] - 1)
+            own = slice(slots[node], slots[node + 1] - 1)
             if counts[node] and nodes[node, ITEMS] != UNWANTED:
                 lists[keys] = np.where(kinds[own] == LIST, lengths[own], -1)
             if sizes[node]:
@@ -255,19 +255,19 @@ def _gather(
     data: Array,
     tape: Array,
     nodes: Array,
-    cells: Array,
+    slots: Array,
     starts: Array,
     out: Array,
     offsets: Array,
     kinds: Array,
     lengths: Array,
 ) -> None:
-    """Write each node's text from its place in `starts`, and the rest from that in `cells`.
+    """Write each node's text from its place in `starts`, and the rest from that in `slots`.
 
     A write to `out` spoils the seven bytes after it. What becomes text gets the kind PLAIN, or
     EXPONENT. Of a key given twice, the first counts.
     """
-    # For each node: its values so far, its cells and bytes written, and its list's cell.
+    # For each node: its values so far, its slots and bytes written, and its list's slot.
     state = np.zeros((len(nodes), 4), np.int64)
     for entry in range(len(tape)):
         node, kind = tape[entry, 0], tape[entry, 1]
@@ -279,20 +279,20 @@ def _gather(
         row, used = state[table, 0] - 1, state[node, 2]
         if state[node, 1] > row:
             if kind == LIST and _is_entered(nodes, node, kind):  # its items need their list
-                kinds[cells[node] + row] = LIST
+                kinds[slots[node] + row] = LIST
             continue
         for missed in range(state[node, 1], row + 1):
-            offsets[cells[node] + missed] = used
-        cell, size = cells[node] + row, starts[node] + used
+            offsets[slots[node] + missed] = used
+        slot, size = slots[node] + row, starts[node] + used
         if nodes[node, ITEMS] != UNWANTED:
-            state[nodes[node, ITEMS], 3], lengths[cell] = cell, 0
+            state[nodes[node, ITEMS], 3], lengths[slot] = slot, 0
         if kind in (PLAIN, EXPONENT):
             size = _copy(data, start, stop, out, size)
         elif kind == ESCAPED:
             size, kind = _put_text(data, start, out, size, np.False_)[1], PLAIN
         elif kind != NULL and not _is_entered(nodes, node, kind):
             size, kind = _put_nested(data, start, stop, out, size), PLAIN
-        kinds[cell], state[node, 1], state[node, 2] = kind, row + 1, size - starts[node]
+        kinds[slot], state[node, 1], state[node, 2] = kind, row + 1, size - starts[node]
     for node in range(len(nodes)):
-        for cell in range(cells[node] + state[node, 1], cells[node + 1]):
-            offsets[cell] = state[node, 2]
+        for slot in range(slots[node] + state[node, 1], slots[node + 1]):
+            offsets[slot] = state[node, 2]

@@ -29,7 +29,7 @@ class Layout:
     paths: Paths
     # Within each ad of a request.
     ad_paths: Paths
-    # From a folded `type` to ours.
+    # From a normalized `type` to ours.
     types: dict[str, str]
     first_position: int = 1
     # A key that holds a list of {"name": ..., "value": ...}, which a path enters by name.
@@ -86,7 +86,7 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
             "JSON, CSV and Parquet are told apart by their content."
         )
     names = field_names(settings)
-    base = _FORMATS[format](names)
+    default = _FORMATS[format](names)
     mapped = {name: _several(theirs) for name, theirs in settings.input.fields.items()}
     for name in mapped:
         if name.removeprefix("ads.") not in names:
@@ -95,8 +95,8 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
                 f"input.fields has the key {quoted(name)}, which is no field of ours. Did you mean "
                 f'{nearest}? Our name goes on the left, as in ad_id = "item.sku".'
             )
-    paths = _overlay(base.paths, {name: mapped[name] for name in names if name in mapped})
-    ad_paths = _overlay(base.ad_paths, _within_ads(mapped, paths["ads"]))
+    paths = _overlay(default.paths, {name: mapped[name] for name in names if name in mapped})
+    ad_paths = _overlay(default.ad_paths, _within_ads(mapped, paths["ads"]))
     types = {
         normalize_name(theirs): ours
         for ours, values in settings.input.types.items()
@@ -104,11 +104,11 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
     }
     first = settings.input.first_position
     return replace(
-        base,
+        default,
         paths=paths,
         ad_paths={k: v for k, v in ad_paths.items() if k not in ("type", "timestamp", "ads")},
-        types=base.types | types,
-        first_position=base.first_position if first == "format" else first,
+        types=default.types | types,
+        first_position=default.first_position if first == "format" else first,
     )
 
 
@@ -117,7 +117,7 @@ def _several(names: str | tuple[str, ...]) -> tuple[str, ...]:
 
 
 def _within_ads(mapped: Paths, lists: tuple[str, ...]) -> Paths:
-    """With request_id = "id", an ad's "id" is not meant: only an ad's own fields carry over."""
+    """The user's mappings that apply inside a request's ads. `request_id = "id"` does not."""
     inner = {name: paths for name, paths in mapped.items() if name in _OF_AN_AD}
     for name, paths in mapped.items():
         for prefix in (f"{ads}." for ads in lists):
@@ -130,7 +130,7 @@ def _within_ads(mapped: Paths, lists: tuple[str, ...]) -> Paths:
 
 
 def _overlay(usual: Paths, mapped: Paths) -> Paths:
-    """A usual path stays as a last resort, unless the mapping gives its name another meaning."""
+    """A default path stays as a fallback, unless the user maps its name to another field."""
     taken = {
         normalize_name(name)
         for paths in mapped.values()

@@ -44,7 +44,7 @@ class NestedFields:
             if (lengths := values.lengths.get(keys)) is None or lengths.max() < 0:
                 continue
             columns = self._columns(values, found, (*keys, None))
-            self._note_read("ads", keys)
+            self._record_path("ads", keys)
             if (bare := values.texts.get((*keys, None))) is not None:
                 columns["ad_id"] = (
                     _first_given([columns["ad_id"], bare]) if "ad_id" in columns else bare
@@ -120,12 +120,12 @@ class NestedFields:
                 )
                 if text is not None and text.null_count() < len(text):
                     texts.append(text)
-                    self._note_read(name, within + keys)
+                    self._record_path(name, within + keys)
             if texts:
                 columns[name] = _first_given(texts)
         return columns
 
-    def _note_read(self, name: str, keys: Keys) -> None:
+    def _record_path(self, name: str, keys: Keys) -> None:
         if (path := ".".join(filter(None, keys))) not in self.paths_read.setdefault(name, []):
             self.paths_read[name].append(path)
 
@@ -149,7 +149,7 @@ def _owners(lengths: Array) -> Array:
 
 
 def _by_name(values: Values, keys: Keys) -> Columns:
-    """A column for each folded name in lists of {"name": ..., "value": ...}."""
+    """A column for each normalized name in lists of {"name": ..., "value": ...}."""
     names, texts = values.texts.get(keys + _NAME), values.texts.get(keys + _VALUE)
     if names is None or texts is None:
         return {}

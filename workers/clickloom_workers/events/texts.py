@@ -57,7 +57,7 @@ def _strings(column: pl.Series | pa.Array) -> Strings:
 
 class Tidied(NamedTuple):
     column: pl.Series
-    # Rows.
+    # The numbers of the rows with each fault.
     too_long: list[int]
     nested: list[int]
     rounded: list[int]

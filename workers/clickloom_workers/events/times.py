@@ -22,7 +22,7 @@ _MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
 _NUMBER = re.compile(r"\d{1,19}(?:[.,]\d{1,12})?|\d\.\d{9,20}e\+?[01]?\d", re.ASCII)
 _WRITTEN = re.compile(
     rf"""(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\ )?
-    (?P<a>\d{{1,4}}|{_MONTH})(?P<mark>[-/.\ ])\ ?(?P<b>\d\d?|{_MONTH})[-/.,\ ]+(?P<c>\d{{1,4}})
+    (?P<a>\d{{1,4}}|{_MONTH})(?P<separator>[-/.\ ])\ ?(?P<b>\d\d?|{_MONTH})[-/.,\ ]+(?P<c>\d{{1,4}})
     (?:(?:t|,?\ |\ at\ |:)(?P<hour>\d\d?):(?P<minute>\d\d)
        (?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?\ ?(?P<half>[ap]m)?
        \ ?(?P<utc>z|utc|gmt)?\ ?(?P<offset>[+-]\d\d(?::?\d\d)?)?(?:\ utc|\[[\w/+-]+\])?)?""",
@@ -75,7 +75,7 @@ class TimeReader:
             return int(number.scaleb(6 - 3 * unit))
         try:
             if written := _WRITTEN.fullmatch(plain):
-                date = self._date(*written.group("a", "b", "c", "mark"))
+                date = self._date(*written.group("a", "b", "c", "separator"))
                 if date is None:
                     return AMBIGUOUS
                 text = "{:04}-{:02}-{:02}T".format(*date) + _clock(written)
@@ -85,7 +85,7 @@ class TimeReader:
         moment = moment if moment.tzinfo else moment.replace(tzinfo=self._zone)
         return (moment - _EPOCH) // timedelta(microseconds=1)
 
-    def _date(self, a: str, b: str, c: str, mark: str) -> tuple[int, int, int] | None:
+    def _date(self, a: str, b: str, c: str, separator: str) -> tuple[int, int, int] | None:
         first, second, third = (
             int(part) if part.isdigit() else _MONTHS.index(part[:3]) + 1 for part in (a, b, c)
         )
@@ -99,8 +99,8 @@ class TimeReader:
             return 2000 + first, second, third
         elif self._date_order in ("dmy", "mdy"):
             order = self._date_order
-        elif mark == ".":
-            # Dates with dots have the day first. One that cannot puts the others in doubt.
+        elif separator == ".":
+            # Dates with dots have the day first. If this one cannot, it is ambiguous.
             if first <= 12 < second:
                 return None
             order = "dmy"

@@ -1,6 +1,6 @@
 """What the Avro and Protobuf kernels share. Each writes the wanted fields of messages as JSON.
 
-They take the usual types alone. A message with any other wanted value, or with any fault, is
+They handle only the usual types. A message with any other wanted value, or with any fault, is
 *declined*, and left to the format's own library.
 """
 

@@ -1,4 +1,4 @@
-"""Decoded messages that wait their turn, so that partitions are merged in event time.
+"""A buffer of decoded messages, which merges the partitions in event time.
 
 A consumer that is catching up gets a long run of one partition, then of another. Passed on as they
 come, impressions would overtake the catalogue entries that complete them.
@@ -21,9 +21,9 @@ from clickloom_workers.events.batch import (
 )
 from clickloom_workers.events.messages import DecodedMessages
 
-# `turn_us` never falls within a lane (a partition), so what is released is a prefix of each.
-# `size` is its number of events, and at least 1. `bytes` is what it has expanded to.
-_FIELDS = ("lane", "offset", "size", "bytes", "turn_us", "progress_us")
+# A message is due when the merge reaches its `turn_us`. That never decreases within a partition,
+# so each is released in order. `size` is its number of events, or 1; `bytes` is their decoded size.
+_FIELDS = ("partition", "offset", "size", "bytes", "turn_us", "progress_us")
 MESSAGE = np.dtype([(name, "i8") for name in _FIELDS])
 
 
@@ -56,22 +56,22 @@ class Backlog:
         self._events = self._events.vstack(decoded.events[self._schema.names()])
         self._rejects = self._rejects.vstack(decoded.rejects)
 
-    def set_progress(self, lane: int, offsets: Array, times_us: Array, *, is_merged: bool) -> None:
-        """The lane's progress from each of these offsets on. Only a merged lane waits its turn."""
-        own = np.flatnonzero(self.messages["lane"] == lane)
+    def set_progress(self, index: int, offsets: Array, times_us: Array, *, is_merged: bool) -> None:
+        """A partition's progress from each offset on. Unless `is_merged`, all are due at once."""
+        own = np.flatnonzero(self.messages["partition"] == index)
         steps = np.searchsorted(offsets, self.messages["offset"][own], "right") - 1
         self.messages["progress_us"][own[steps >= 0]] = times_us[steps[steps >= 0]]
         if is_merged:
             self.messages["turn_us"][own] = np.maximum.accumulate(self.messages["progress_us"][own])
 
     def release(self, bound_us: int, most_events: int) -> Released:
-        """Whole messages whose turn has come, their events in order of time and kind."""
+        """Whole messages that are due by `bound_us`, their events in order of time and kind."""
         due = np.flatnonzero(self.messages["turn_us"] <= bound_us)
         if len(self._events) > most_events or self.messages["bytes"].sum() > BATCH_BYTES:
             due = due[np.argsort(self.messages["turn_us"][due], kind="stable")]
             limits = {"size": most_events, "bytes": BATCH_BYTES}
             count = min(fitting(self.messages[name][due], most) for name, most in limits.items())
-            if count < len(due):  # stop between two moments, if there are two
+            if count < len(due):  # keep messages of one time together, if possible
                 turns_us = self.messages["turn_us"][due]
                 due = due[: np.searchsorted(turns_us, turns_us[count]) or count]
         chosen = np.zeros(len(self.messages), bool)

@@ -16,6 +16,7 @@ from confluent_kafka.admin import AdminClient
 from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.kafka.secrets import Secrets
+from clickloom_workers.kafka.watermark import Partition
 
 _BATCH_MESSAGES = 32_768
 _BATCH_BYTES = 32 << 20
@@ -44,7 +45,7 @@ _Client = TypeVar("_Client")
 _log = logging.getLogger("kafka")
 
 
-class _Sparingly(logging.Filter):
+class _RateLimit(logging.Filter):
     """In an outage, librdkafka reports each of dozens of attempts a second. Show one in a while."""
 
     _shown_s: ClassVar[dict[str, float]] = {}
@@ -57,10 +58,10 @@ class _Sparingly(logging.Filter):
         return True
 
 
-_log.addFilter(_Sparingly())
+_log.addFilter(_RateLimit())
 
 
-class _Hiding(logging.Handler):
+class _RedactingHandler(logging.Handler):
     """Passes on one client's log, without its secrets."""
 
     def __init__(self, secrets: Secrets) -> None:
@@ -93,11 +94,11 @@ def _open(
         )
     own = dotted(settings.client)
     secrets, log = Secrets(own), logging.Logger(_log.name)
-    log.addHandler(_Hiding(secrets))
-    base = {"bootstrap.servers": settings.bootstrap_servers, "logger": log}
-    base["error_cb"] = _LoginWatch(secrets)
+    log.addHandler(_RedactingHandler(secrets))
+    common = {"bootstrap.servers": settings.bootstrap_servers, "logger": log}
+    common["error_cb"] = _LoginWatch(secrets)
     try:
-        return kind(base | defaults | own | required)
+        return kind(common | defaults | own | required)
     except KafkaException as error:
         cause = secrets.hidden_in(error.args[0].str())
         raise ClickloomError(f"kafka.client was refused: {cause}") from None
@@ -154,7 +155,7 @@ def within(seconds: float, call: Callable[[], object]) -> None:
 
 
 def close_soon(consumer: Consumer) -> None:
-    """With the brokers away, closing would wait most of a minute for answers that matter little."""
+    """Give up after 2 s: with the brokers down, closing would block for most of a minute."""
     with suppress(KafkaException, ClickloomError):
         within(2, consumer.close)
 
@@ -162,9 +163,9 @@ def close_soon(consumer: Consumer) -> None:
 def poll(
     consumer: Consumer, at_once: int = 2048, *, since_s: float | None = None
 ) -> tuple[list[Message], list[Message]]:
-    """A batch's worth of messages, or what a moment brings; and the notices among them.
+    """Up to a batch of messages, and apart from them the notices: errors and partition ends.
 
-    The moment begins now, or at `since_s` on the monotonic clock.
+    It waits up to `_BATCH_S` from now, or from `since_s` on the monotonic clock.
     """
     polled: list[Message] = []
     deadline_s, size = (since_s or time.monotonic()) + _BATCH_S, 0
@@ -179,12 +180,16 @@ def poll(
     return (list(filterfalse(Message.error, polled)) if notices else polled), notices
 
 
+def partition_of(message: Message) -> Partition:
+    return message.topic() or "", message.partition() or 0
+
+
 def is_denied(error: KafkaError) -> bool:
     return error.code() in _DENIED
 
 
 def raise_if_final(error: KafkaError) -> None:
-    """Other errors pass: librdkafka retries until the brokers are back."""
+    """Only logs the errors that librdkafka retries until the brokers are back."""
     if error.fatal() or is_denied(error) or error.code() == KafkaError._BAD_MSG:
         raise ClickloomError(f"Kafka stopped the worker: {error.str()}")
     _log.warning("%s", error.str())

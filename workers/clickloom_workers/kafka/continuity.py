@@ -5,7 +5,6 @@ brokers give no topic id. So a message that was read is fetched again now and th
 """
 
 import time
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import xxhash
@@ -13,7 +12,7 @@ from confluent_kafka import KafkaError, Message, TopicPartition
 
 from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.kafka.client import close_soon, open_consumer
+from clickloom_workers.kafka.client import close_soon, open_consumer, partition_of
 from clickloom_workers.kafka.topics import RESET
 from clickloom_workers.kafka.watermark import Partition
 
@@ -33,14 +32,10 @@ class Fingerprint(NamedTuple):
 
 
 class Fingerprints(NamedTuple):
-    """`anchor` moves on only after a check, so a restart finds again what that check found."""
+    """`anchor` is the message to check. Only a passed check advances it, so a failure recurs."""
 
     anchor: Fingerprint
     newest: Fingerprint
-
-    @classmethod
-    def of(cls, stored: Sequence[Sequence[int]]) -> "Fingerprints":
-        return cls(*(Fingerprint(*each) for each in stored))
 
 
 class Continuity:
@@ -66,14 +61,14 @@ class Continuity:
         self.fingerprints.pop(partition, None)
         self._unchecked.pop(partition, None)
 
-    def note(self, partition: Partition, message: Message) -> None:
+    def record(self, partition: Partition, message: Message) -> None:
         newest, known = Fingerprint.of(message), self.fingerprints.get(partition)
         self.fingerprints[partition] = Fingerprints(known.anchor if known else newest, newest)
 
     def check(self) -> None:
         """Call it often. It waits, for a moment, only while `is_starting`."""
         while (answer := self._consumer.poll(0.1 * self.is_starting)) is not None:
-            if (partition := (answer.topic() or "", answer.partition() or 0)) in self._asked:
+            if (partition := partition_of(answer)) in self._asked:
                 self._take(partition, answer)
         if time.monotonic() > self._asked_s + EVERY_S:
             self._asked_s = time.monotonic()

@@ -11,7 +11,7 @@ from clickloom_featurestore.settings.settings import KafkaSettings
 from clickloom_workers.kafka.client import open_producer
 from clickloom_workers.kafka.outgoing import Outgoing, send_each
 
-_FIRST_PLACE = "clickloom-place"  # a replayed record keeps it, and so any identity made from it
+_FIRST_PLACE = "clickloom-place"  # a header, so that a replayed record keeps its generated id
 PLACE = re.compile(
     r"^topic ([A-Za-z0-9._-]{1,249}) partition [0-9]{1,10} offset [0-9]{1,19} time -?[0-9]{1,19}$"
 )
@@ -20,7 +20,7 @@ _log = logging.getLogger("kafka")
 
 
 def place_of(message: Message) -> str:
-    """Any producer can write the header, so it counts only if it is a place in the same topic."""
+    """Where the message was first read. A replay's header is trusted only within the same topic."""
     try:
         first = dict(message.headers() or ()).get(_FIRST_PLACE)
     except (SystemError, UnicodeDecodeError):  # a header's name is not UTF-8
@@ -29,13 +29,13 @@ def place_of(message: Message) -> str:
     found = PLACE.fullmatch(first.decode(errors="replace")) if isinstance(first, bytes) else None
     if found and found[1] == message.topic():
         return found[0]
-    # The time tells it from the message at this offset before the topic was recreated.
+    # With the time, a recreated topic's message differs from the old one at the same offset.
     where = f"topic {message.topic()} partition {message.partition()} offset {message.offset()}"
     return f"{where} time {message.timestamp()[1]}"
 
 
 class DeadLetterTopic:
-    """Takes copies, if a topic is set. The log has every letter, so a refusal is only logged."""
+    """Copies rejects to the topic, if one is set. The log has them too, so a refusal only warns."""
 
     def __init__(self, settings: KafkaSettings) -> None:
         self._topic = settings.dead_letter_topic
@@ -62,5 +62,5 @@ class DeadLetterTopic:
 
 
 def replay_message(place: str, record: bytes, key: bytes | None) -> Outgoing:
-    """For a letter whose place matches `PLACE`."""
+    """A dead letter, addressed to the topic that it came from. `place` must match `PLACE`."""
     return Outgoing(place.split()[1], record, key, {_FIRST_PLACE: place})

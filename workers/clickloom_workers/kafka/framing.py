@@ -27,7 +27,7 @@ _NO_REGISTRY = Fault(
 
 class _ToJson(Protocol):
     def usual(self, payloads: list[bytes]) -> list[bytes]:
-        """Quickly, and empty for those that are left to `one`."""
+        """The fast path. A payload that it cannot convert gives b"", and goes to `one`."""
 
     def one(self, payload: bytes) -> bytes: ...
 
@@ -79,7 +79,7 @@ class Unframer:
             if value and not value[0]:
                 groups[value[:_HEADER_BYTES]].append(at)
         for header, places in groups.items():
-            fault = None if header in self._readers else self._learn(header)
+            fault = None if header in self._readers else self._load_schema(header)
             payloads = [(values[at] or b"")[_HEADER_BYTES:] for at in places]
             usual = [b""] * len(places) if fault else self._readers[header].usual(payloads)
             for at, payload, text in zip(places, payloads, usual, strict=True):
@@ -97,7 +97,7 @@ class Unframer:
             detail = f"the message does not fit schema {_id(header)}: {error!r:.200}."
             return Fault("undecodable message", f"{detail} Check its writer.")
 
-    def _learn(self, header: bytes) -> Fault | None:
+    def _load_schema(self, header: bytes) -> Fault | None:
         assert self._registry is not None
         if len(header) < _HEADER_BYTES or not 0 < _id(header) < 1 << 31:
             return Fault("undecodable message", "it has no schema id. Check its writer.")

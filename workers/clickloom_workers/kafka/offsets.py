@@ -1,6 +1,6 @@
 """Where partitions begin and end.
 
-A consumer asks. The admin client's `list_offsets` can crash the process when it times out
+This uses a consumer. The admin client's `list_offsets` can crash the process when it times out
 (librdkafka 2.16), as it may when the process has been paused.
 """
 

@@ -1,7 +1,7 @@
 """Messages to send, and sending them outside a transaction."""
 
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from threading import Event
 from typing import Any, NamedTuple
@@ -10,7 +10,7 @@ from confluent_kafka import KafkaError, KafkaException, Producer
 
 from clickloom_models.errors import ClickloomError
 
-# For what a message holds. A broker refuses with these the whole batch that the message is in.
+# Errors that one bad message causes, and with which a broker refuses its whole batch.
 UNFIT = (KafkaError.MSG_SIZE_TOO_LARGE, KafkaError.RECORD_LIST_TOO_LARGE, KafkaError.INVALID_RECORD)
 _FLUSH_S = 60
 _AT_ONCE = 10_000
@@ -23,14 +23,14 @@ class Outgoing(NamedTuple):
     headers: Any = None
 
 
-def deliver(producer: Producer, messages: Iterable[Outgoing], stop: Event | None = None) -> int:
-    """Send and count them. Raises if any is refused, after the others have gone."""
-    listed = list(messages)
-    for at, error in send_each(producer, listed, stop).items():
-        raise ClickloomError(
-            f"Kafka did not take a message for topic {listed[at].topic}: {error.str()}."
-        )
-    return len(listed)
+def deliver(producer: Producer, messages: Sequence[Outgoing], stop: Event | None = None) -> None:
+    """Raises if any is refused, after the others have been sent."""
+    for at, error in send_each(producer, messages, stop).items():
+        raise _not_taken(messages[at], error.str())
+
+
+def _not_taken(message: Outgoing, cause: str) -> ClickloomError:
+    return ClickloomError(f"Kafka did not take a message for topic {message.topic}: {cause}.")
 
 
 def send_each(
@@ -59,19 +59,17 @@ def _send(
 ) -> dict[int, KafkaError]:
     outcomes: dict[int, KafkaError | None] = {}
 
-    def note(at: int, error: KafkaError | None, _: object = None) -> None:
+    def record(at: int, error: KafkaError | None, _: object = None) -> None:
         outcomes[at] = error
 
     for at, (topic, value, key, headers) in messages.items():
         try:
-            producer.produce(topic, value, key, headers=headers, on_delivery=partial(note, at))
+            producer.produce(topic, value, key, headers=headers, on_delivery=partial(record, at))
         except KafkaException as error:
-            note(at, error.args[0])
+            record(at, error.args[0])
     deadline_s = time.monotonic() + _FLUSH_S
     while producer.flush(0.2) and not (stop.is_set() if stop else time.monotonic() > deadline_s):
         pass
     for at in messages.keys() - outcomes.keys():
-        raise ClickloomError(
-            f"Kafka did not take a message for topic {messages[at].topic}: no answer."
-        )
+        raise _not_taken(messages[at], "no answer")
     return {at: error for at, error in outcomes.items() if error}

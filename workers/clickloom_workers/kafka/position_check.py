@@ -1,4 +1,4 @@
-"""Whether a stream numbers its positions as we take it to, judged before its events are committed.
+"""Detects a stream whose top position is not the assumed 0 or 1, before its events are committed.
 
 A replay could not mend an impression counted one position off: it would be dropped as a duplicate.
 
@@ -21,14 +21,14 @@ PATIENCE_S = 30.0  # for more evidence
 _ZERO_SCORE = 2
 _LOWER_SCORE = 1 / 256  # what other positions take away, since a stream may have no ads at 1
 _CERTAIN_SCORE = 100
-# What is enough when no more evidence comes, by the number that the top is taken to have.
+# The score that stops the worker when no more evidence comes, by the assumed top position.
 _LIKELY_SCORE = {1: 5, 0: 20}
 # In an unbroken run of zeros these do not count: it is one burst of bad records.
 _BURST = range(3, 500)
 
 
 class PositionCheck:
-    """It has no doubts once `input.first_position` is set."""
+    """Setting `input.first_position` turns the check off."""
 
     def __init__(self, settings: Settings, format: str | None) -> None:
         self._topic = settings.kafka.impressions_topic
@@ -37,11 +37,11 @@ class PositionCheck:
         self._score = self._scored_s = 0.0
         self._zeros_in_run = 0
 
-    def note(self, decoded: DecodedMessages) -> None:
+    def observe(self, decoded: DecodedMessages) -> None:
         if self._is_sure:
             return
         before, positions = self._score, decoded.events["position"].to_numpy()
-        if self._top == 0:  # doubted until a 0, which is read as 1, has been seen
+        if self._top == 0:  # unconfirmed until a position 0, decoded as 1, has been seen
             self._is_sure = bool((positions == 1).any())
             self._score = 0 if self._is_sure else before + int(np.count_nonzero(positions == 2))
         elif before or self._zeros_in_run or len(decoded.rejects):

@@ -9,7 +9,7 @@ import numpy as np
 
 from clickloom_models.jit import Array, kernel
 
-LOOKAHEAD = 64  # over twice a page of impressions, which share one wrong clock
+LOOKAHEAD = 64  # over twice the impressions of a page, which could all have one wrong timestamp
 
 
 @kernel
@@ -29,8 +29,8 @@ def _progress(times_us: Array, reached_us: int) -> Array:
     return found_us
 
 
-class PartitionProgress:
-    """It is provisional at the newest messages, and `settled_us` is where it stood before those."""
+class ProgressTracker:
+    """Progress is provisional for the last `LOOKAHEAD` messages. `settled_us` excludes them."""
 
     def __init__(self, settled_us: int) -> None:
         self.settled_us = settled_us

@@ -37,7 +37,7 @@ class Registry:
             raise ClickloomError(f"kafka.schema_registry was refused: {cause}.") from None
 
     def schema(self, schema_id: int) -> tuple[Schema, dict[str, Schema]]:
-        """With those it refers to, by name, each after its own references."""
+        """The schema, and those that it references, by name and in dependency order."""
         schema, form = self._ask(self._client.get_schema, schema_id), None
         if schema.schema_type == "PROTOBUF":  # as a descriptor, which needs no compiler
             self._client.clear_caches()

@@ -8,6 +8,7 @@ from threading import Event
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
+import msgspec
 from confluent_kafka import OFFSET_BEGINNING, KafkaException, TopicPartition
 
 from clickloom_featurestore.log.manifest import Manifest
@@ -40,7 +41,7 @@ class Position(NamedTuple):
             }
 
         ids = {topic: each["id"] for topic, each in stored.items()}
-        read = {at: Fingerprints.of(each) for at, each in by_partition("read").items()}
+        read = msgspec.convert(by_partition("read"), dict[Partition, Fingerprints])
         return cls(ids, by_partition("offsets"), read)
 
     def updated(self, newer: "Position") -> "Position":
@@ -81,24 +82,24 @@ class KafkaSource:
 
     def batches(self, stop: Event, until_caught_up: bool) -> Iterator[Batch]:
         """A batch every fraction of a second, empty if nothing came."""
-        is_level = False
+        is_caught_up = False
         while not stop.is_set():
-            self._take_up_partitions()
+            self._assign_new_partitions()
             self._reader.fetch()
             batch = self._reader.release(stop_at_end=until_caught_up)
-            marks = list(self._reader.marks.values())
+            progress = list(self._reader.progress.values())
             reached = Position(self._topics.ids, self._reader.offsets, self._reader.fingerprints)
             stored = self._start.updated(reached).stored()
             if stored != self._stored:
                 batch, self._stored = replace(batch, progress={SOURCE: stored}), stored
             self._letters.send(batch.rejects, stop)
             if self._topics.found_all:
-                batch = replace(batch, watermark_us=self._watermark.time_us(marks, time.time()))
-            unread = self._reader.lag + sum(mark.held for mark in marks)
-            was_level, is_level = is_level, unread <= len(batch.events)
-            # Twice level, so that a backlog's last batch is not live.
-            yield from replace(batch, is_live=was_level and is_level).parts()
-            finished = self._topics.found_all and not any(m.behind or m.held for m in marks)
+                batch = replace(batch, watermark_us=self._watermark.time_us(progress, time.time()))
+            unread = self._reader.lag + sum(each.held for each in progress)
+            was_caught_up, is_caught_up = is_caught_up, unread <= len(batch.events)
+            # Caught up twice in a row, so that a backlog's last batch is not taken for live.
+            yield from replace(batch, is_live=was_caught_up and is_caught_up).parts()
+            finished = self._topics.found_all and not any(p.behind or p.held for p in progress)
             if until_caught_up and finished:
                 return
 
@@ -112,9 +113,9 @@ class KafkaSource:
     def close(self) -> None:
         self._reader.close()
 
-    def _take_up_partitions(self) -> None:
+    def _assign_new_partitions(self) -> None:
         self._topics.refresh()
-        for partition in self._topics.partitions - set(self._reader.marks):
+        for partition in self._topics.partitions - set(self._reader.progress):
             offset = self._start.offsets.get(partition, OFFSET_BEGINNING)
             self._reader.start(partition, offset, self._start.fingerprints.get(partition))
             self._consumer.incremental_assign([TopicPartition(*partition, offset)])

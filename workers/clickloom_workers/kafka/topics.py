@@ -40,13 +40,16 @@ class TopicWatch:
             if answer.done():
                 del self._asked[topic]
                 try:
-                    self._note(answer.result())
+                    found = answer.result()
                 except KafkaException as error:
                     if is_denied(error.args[0]):
                         raise ClickloomError(
                             f"Cannot read {topic}: {error.args[0].str()}"
                         ) from error
                     _log.warning("Waiting for topic %s: %s", topic, error.args[0].str())
+                else:
+                    self.require_id(topic, str(found.topic_id))
+                    self.partitions |= {(topic, each.id) for each in found.partitions}
         if not self._asked and time.monotonic() > self._asked_at_s + _EVERY_S:
             self._asked_at_s, names = time.monotonic(), TopicCollection(list(self._topics))
             self._asked = self._admin.describe_topics(names, request_timeout=_EVERY_S)
@@ -57,7 +60,3 @@ class TopicWatch:
                 f"Topic {topic} is not the one that was read before: it was recreated, or these "
                 f"are other brokers. {self._remedy}"
             )
-
-    def _note(self, description: Any) -> None:
-        self.require_id(description.name, str(description.topic_id))
-        self.partitions |= {(description.name, each.id) for each in description.partitions}

@@ -1,4 +1,4 @@
-"""How far each partition has come in event time, and what follows from that."""
+"""Each partition's progress in event time, and the watermark over all of them."""
 
 from collections.abc import Iterable
 
@@ -9,29 +9,29 @@ from clickloom_featurestore.log.reader import END_OF_TIME_US
 Partition = tuple[str, int]
 
 
-class Mark(msgspec.Struct, array_like=True):
-    read_us: int = 0  # the partition's progress over the messages fetched, where it is settled
-    released_us: int = 0  # its progress at the last message passed on, which may be provisional
+class PartitionProgress(msgspec.Struct, array_like=True):
+    read_us: int = 0  # settled progress over the messages fetched
+    released_us: int = 0  # progress at the last message released, which may be provisional
     behind: bool = True  # the broker has more
-    held: int = 0  # events fetched and not passed on
+    held: int = 0  # events fetched and not released
     blocked: bool = False  # the broker has more, even if an open transaction hides it
 
     @property
     def passed_us(self) -> int:
-        """No event before this time is still to be passed on, but for late ones."""
+        """Every event before this time has been released, except late ones."""
         return min(self.read_us, self.released_us)
 
 
-def release_bound_us(marks: Iterable[Mark]) -> int:
+def release_bound_us(partitions: Iterable[PartitionProgress]) -> int:
     """Every event before this time has been fetched from these partitions."""
-    return min((mark.read_us for mark in marks if mark.behind), default=END_OF_TIME_US)
+    return min((each.read_us for each in partitions if each.behind), default=END_OF_TIME_US)
 
 
 class Watermark:
     """The slowest partition's event time, less the allowed lateness.
 
     A partition with nothing to fetch does not hold it back; one that is behind does. When none has
-    anything to fetch, it advances with the clock. It is not kept, so that is only provisional.
+    anything to fetch, it advances with the clock. That is provisional: it is not stored.
     It never passes `now_s`, the Unix time.
     """
 
@@ -40,10 +40,10 @@ class Watermark:
         self._start_us = newest_us
         self._newest_us, self._newest_at_s = newest_us, now_s
 
-    def time_us(self, marks: list[Mark], now_s: float) -> int:
-        newest_us = max(self._start_us, *(mark.released_us for mark in marks))
+    def time_us(self, partitions: list[PartitionProgress], now_s: float) -> int:
+        newest_us = max(self._start_us, *(each.released_us for each in partitions))
         if newest_us != self._newest_us:
             self._newest_us, self._newest_at_s = newest_us, now_s
         idle_us = self._newest_us + round((now_s - self._newest_at_s) * 1e6)
-        unfinished = (mark.passed_us for mark in marks if mark.behind or mark.held or mark.blocked)
+        unfinished = (p.passed_us for p in partitions if p.behind or p.held or p.blocked)
         return min(*unfinished, idle_us, round(now_s * 1e6)) - self._lateness_us

@@ -1,1 +1,1 @@
-"""Bytes to events: files, messages, and the layouts that they come in."""
+"""Files as a source of events, and `check`, which reads them without ingesting."""

@@ -12,12 +12,7 @@ import polars as pl
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Kind
-from clickloom_workers.events.decoding import (
-    AMBIGUOUS_DATE,
-    Decoded,
-    Decoder,
-    rejects_of,
-)
+from clickloom_workers.events.decoding import AMBIGUOUS_DATE, Decoder, rejects_of
 from clickloom_workers.events.json_lines import JsonLines
 from clickloom_workers.events.layouts import Layout
 from clickloom_workers.events.records import Records
@@ -111,13 +106,7 @@ class FileReader:
             else:
                 yield parser.read(data), bytes_read
 
-    def _chunk(
-        self,
-        records: Records,
-        offset: int,
-        name_rows: NameRows,
-        bytes_read: int,
-    ) -> Chunk:
+    def _chunk(self, records: Records, offset: int, name_rows: NameRows, bytes_read: int) -> Chunk:
         unnamed = np.zeros(0, np.int64)
 
         def identify(numbers: Array) -> pl.Series:
@@ -126,19 +115,12 @@ class FileReader:
             stamps = hashes(records.columns.get("timestamp"), len(records.numbers))
             return name_rows(unnamed, stamps[np.searchsorted(records.numbers, numbers)])
 
-        def decode() -> Decoded:
-            return self._decoder.decode(
-                records,
-                identify,
-                self.default_kind(),
-                labelled=self._is_labelled(),
-            )
-
-        decoded = decode()
+        default_kind, labelled = self.default_kind(), self._is_labelled()
+        decoded = self._decoder.decode(records, identify, default_kind, labelled=labelled)
         ambiguous = any(fault.cause == AMBIGUOUS_DATE for fault in decoded.faults.values())
         if ambiguous and not self._looked_for_date_order:
             self._settle_date_order()
-            decoded = decode()
+            decoded = self._decoder.decode(records, identify, default_kind, labelled=labelled)
         name, unit = self.content.name, self.content.unit
         rejects = rejects_of(
             decoded.faults, lambda at: f"{name} {unit} {at + offset + 1}", records.raw
@@ -149,7 +131,7 @@ class FileReader:
         self.ignored += len(decoded.ignored)
         self.has_untyped |= decoded.has_untyped
         self.kinds.update(dict(enumerate(np.bincount(decoded.events["kind"].to_numpy()).tolist())))
-        self.top.note(decoded.events, rejects)
+        self.top.observe(decoded.events, rejects)
         numbers = np.array(sorted(decoded.faults), np.int64)
         set_aside = pl.concat(
             [

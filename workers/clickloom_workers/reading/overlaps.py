@@ -1,7 +1,7 @@
 """Finding rows that have no id, and that another export holds at other lines.
 
-They would count twice. Files are compared at a sample of their moments, which is denser towards
-their ends. A moment is drawn by its hash, so every file draws the same ones first.
+They would count twice. Files are compared at a sample of their timestamps, which is denser towards
+their ends. A timestamp is sampled by its hash, so files that overlap sample the same ones.
 """
 
 from collections import deque
@@ -45,7 +45,7 @@ class Overlaps:
             self._sample = more if self._sample is None else _sampled(self._sample.vstack(more))
 
     def end_file(self, *, has_grown: bool) -> int | None:
-        """The latest time of a row that is repeated, if repeats are the rule where files meet."""
+        """The time of the last repeated row, if most rows repeat where the files overlap."""
         own, self._sample = self._sample, None
         if own is None:
             return None
@@ -58,7 +58,7 @@ class Overlaps:
         gone = others.join(own, ["content", "id"], "anti")
         new = own.join(others, ["content", "id"], "anti").join(gone, "time_us", "semi")
         repeats_us = new.join(gone, "content", "semi")["time_us"].to_numpy()
-        # A few rows, such as mended dead letters, may match by chance. They repeat no whole moment.
+        # A few rows, such as corrected dead letters, may match by chance. Require more than that.
         least = max(len(new), min(len(gone.join(new, "time_us", "semi")), _CHANCE_ROWS))
         return int(repeats_us.max()) if 2 * len(repeats_us) > least else None
 

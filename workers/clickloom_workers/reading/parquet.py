@@ -77,7 +77,7 @@ class ParquetRows:
 
 
 def row_hashes(rows: pa.RecordBatch) -> Array:
-    """They are stored. Encodings, the order of columns and columns of nulls do not change them."""
+    """These identify ingested files. Encodings, column order and all-null columns do not matter."""
     columns = (
         hashes(each, len(rows)) if each.type in _TEXT else _hashes(pl.Series(each))
         for each in rows.columns
@@ -93,7 +93,7 @@ def _sum_by_name(columns: Iterable[Array], names: list[str], rows: int) -> Array
 
 
 def _hashes(column: pl.Series) -> Array:
-    """A null's is 0."""
+    """A null hashes to 0."""
     dtype, rows = column.dtype, len(column)
     if column.null_count() == rows:
         return np.zeros(rows, np.uint64)

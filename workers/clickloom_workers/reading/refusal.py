@@ -1,4 +1,4 @@
-"""Why a file, now that it has been read, must change nothing."""
+"""The validation errors for which a whole file is refused, once it has been read."""
 
 import re
 from pathlib import PurePath
@@ -30,15 +30,15 @@ def refusal_of(file: FileReader) -> str | None:
     ):
         cause = NOT_UTF8.cause
     else:
-        return file.top.doubt_about_zero(content.name) or _doubt_about_clicks(file)
+        return file.top.missing_zero_error(content.name) or _clicks_error(file)
     return (
         f"{file.examples[cause]}\n{causes[cause]:,} of {file.records:,} records read have this "
         "fault."
     )
 
 
-def _doubt_about_clicks(file: FileReader) -> str | None:
-    """A file is ingested once, so clicks that were missed or made up would stay so."""
+def _clicks_error(file: FileReader) -> str | None:
+    """An error if clicks seem to be missed or invented. Ingesting again could not mend that."""
     name, shown, clicks = file.content.name, file.kinds[Kind.IMPRESSION], file.kinds[Kind.CLICK]
     if file.was_read_before or bool(shown) == bool(clicks) or "clicked" in file.fields():
         return None

@@ -118,7 +118,7 @@ def _keys(frame: pl.DataFrame) -> tuple[Array, Array]:
 
 
 def _bytes_of(frame: pl.DataFrame) -> int:
-    """Polars leaves out the 16 bytes that each cell of text takes, even a null one."""
+    """Polars leaves out the 16 bytes that each text value takes, even a null one."""
     return int(frame.estimated_size()) + 16 * frame.width * frame.height
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from clickloom_workers.events.layouts import normalize_name
 
-# Folded, and the likeliest first.
+# Normalized, and the likeliest first.
 _LABELS = ("click", "isclick", "isclicked", "wasclicked")
 _FIELD_NAMES = {
     "type": "eventtype event eventname action actionname kind",

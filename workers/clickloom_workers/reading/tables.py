@@ -38,12 +38,12 @@ def _find_regular_rows(
     """Such a row has `width` cells, each with no quote or wholly quoted, and no `unfit` line."""
     first = 0
     while first < len(stops):
-        text, cells, marks = data[bounds[first] : bounds[first + 1]], 1, 0
+        text, cells, specials = data[bounds[first] : bounds[first + 1]], 1, 0
         for at in range(len(text)):
             cells += text[at] == delimiter
-            marks += (text[at] == _QUOTE) | (text[at] == _RETURN)
+            specials += (text[at] == _QUOTE) | (text[at] == _RETURN)
         last, regular = first, not unfit[first]
-        if marks > (len(text) > 1 and text[-2] == _RETURN):
+        if specials > (len(text) > 1 and text[-2] == _RETURN):
             at, cells, in_quotes, may_open = bounds[first], 1, False, True
             while regular and (in_quotes or data[at] != _NEWLINE):
                 byte, at = data[at], at + 1

@@ -1,4 +1,4 @@
-"""Whether the top position has the number that we take it to have."""
+"""Detects a file whose top position is not the assumed 0 or 1."""
 
 import numpy as np
 import polars as pl
@@ -12,24 +12,24 @@ _TELLING_IMPRESSIONS = 20
 
 
 class TopPosition:
-    """It has no doubts once `input.first_position` is set."""
+    """Setting `input.first_position` turns the check off."""
 
     def __init__(self, settings: Settings, layout: Layout) -> None:
         self._assumed = layout.first_position if settings.input.first_position == "format" else None
         self._zeros = self._at_top = self._below_top = 0
 
-    def note(self, events: pl.DataFrame, rejects: pl.DataFrame) -> None:
+    def observe(self, events: pl.DataFrame, rejects: pl.DataFrame) -> None:
         positions = events["position"].to_numpy()
         self._at_top += int(np.count_nonzero(positions == 1))
         self._below_top += int(np.count_nonzero(positions == 2))
         self._zeros += rejects["cause"].to_list().count(POSITION_ZERO)
 
     def seems_zero(self) -> bool:
-        """The rows that are not rejected would be read, each one position too high."""
+        """Whether positions start at 0 where 1 is assumed, so each ad would be read too high."""
         return self._assumed == 1 and self._zeros > 1 and 2 * self._zeros > self._at_top
 
-    def doubt_about_zero(self, source: str) -> str | None:
-        """Where a format's positions are taken to start at 0, each may be read one too deep."""
+    def missing_zero_error(self, source: str) -> str | None:
+        """An error if positions start at 1 where 0 is assumed, so each ad would be read too low."""
         if self._assumed != 0 or self._at_top or self._below_top < _TELLING_IMPRESSIONS:
             return None
         return (

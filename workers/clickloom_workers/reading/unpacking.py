@@ -23,7 +23,7 @@ from clickloom_workers.reading.parquet import parquet_batches, row_hashes
 _BLOCK_BYTES = 1 << 20
 _IN_MEMORY_BYTES = 16 << 20
 
-_MARKS = {
+_BOMS = {
     codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
@@ -40,37 +40,31 @@ _JSON_LINE = re.compile(rb'(?:\A|\n)[ \t]*\{[ \t]*["}]')
 
 @contextmanager
 def open_content(source: Input, encoding: str, scratch: Path) -> Iterator[Content]:
-    with ExitStack() as stack:
-        try:
-            content = _unpack(source, encoding, scratch, stack)
-        except UnicodeError as error:
-            advice = "Set input.encoding to the file's encoding."
-            raise ClickloomError(f"{source.name}: {error}. {advice}") from None
-        except MemoryError:
-            raise _out_of_memory(source) from None
-        except _DAMAGE as error:
-            advice = "Copy it again, or wait until it is written."
-            raise ClickloomError(
-                f"{source.name} is damaged or cut short: {error}. {advice}"
-            ) from None
-        except pl.exceptions.PolarsError as error:
-            advice = "Export it without that column, or with it as text."
-            problem = str(error).partition("\n")[0]
-            raise ClickloomError(f"{source.name} cannot be read: {problem}. {advice}") from None
-        except OSError as error:
-            advice = "Check that it is whole and readable, and that the disk has room."
-            raise ClickloomError(f"{source.name}: {error.strerror or error}. {advice}") from None
-        try:
-            yield content
-        except MemoryError:
-            raise _out_of_memory(source) from None
+    try:
+        with ExitStack() as stack:
+            yield _checked_unpack(source, encoding, scratch, stack)
+    except MemoryError:
+        advice = "Allow more, or export it without its largest values."
+        raise ClickloomError(f"{source.name}: out of memory while reading it. {advice}") from None
 
 
-def _out_of_memory(source: Input) -> ClickloomError:
-    return ClickloomError(
-        f"{source.name}: out of memory while reading it. Allow more, or export it without its "
-        "largest values."
-    )
+def _checked_unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Content:
+    try:
+        return _unpack(source, encoding, scratch, stack)
+    except UnicodeError as error:
+        problem, advice = f": {error}", "Set input.encoding to the file's encoding."
+    except MemoryError:  # Arrow's is an ArrowException too
+        raise
+    except _DAMAGE as error:
+        problem = f" is damaged or cut short: {error}"
+        advice = "Copy it again, or wait until it is written."
+    except pl.exceptions.PolarsError as error:
+        problem = " cannot be read: " + str(error).partition("\n")[0]
+        advice = "Export it without that column, or with it as text."
+    except OSError as error:
+        problem = f": {error.strerror or error}"
+        advice = "Check that it is whole and readable, and that the disk has room."
+    raise ClickloomError(f"{source.name}{problem}. {advice}")
 
 
 def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Content:
@@ -91,7 +85,7 @@ def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Co
         file = stored(_blocks(pa.CompressedInputStream(pa.PythonFile(file, "r"), "zstd")))
 
     head, unit = _head(file), "line"
-    encoding = next((name for mark, name in _MARKS.items() if head.startswith(mark)), encoding)
+    encoding = next((name for bom, name in _BOMS.items() if head.startswith(bom)), encoding)
     if head.startswith(_ARCHIVES):
         raise ClickloomError(
             f"{source.name} is an archive, a workbook or another format that is not read. "

@@ -79,8 +79,8 @@ class Supply:
         def sometimes(part: pl.Series, share: float) -> pl.Series:
             return only(part, rng.random(count) < share)
 
-        def worded(names: pl.Series, meaning: Array) -> pl.Series:
-            return names.gather(3 * meaning + zipf_rank(rng.random(count), 3))
+        def worded(names: pl.Series, synonym_group: Array) -> pl.Series:
+            return names.gather(3 * synonym_group + zipf_rank(rng.random(count), 3))
 
         def rare() -> pl.Series:
             return self.rare_words.gather(zipf_rank(rng.random(count), len(self.rare_words), 20))

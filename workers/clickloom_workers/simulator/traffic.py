@@ -25,7 +25,7 @@ _TIME = pl.Datetime("ms", "UTC")
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """A stretch of time. A click is in the chunk of its own timestamp, not its impression's."""
+    """A period of the log. A click is in the chunk of its own timestamp, not its impression's."""
 
     impressions: pl.DataFrame
     clicks: pl.DataFrame

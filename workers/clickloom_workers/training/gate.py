@@ -9,9 +9,9 @@ from clickloom_models.jit import Array
 from clickloom_workers.training.sample import Sample
 
 LEAST_CLICKS = 30
-# The upper limit keeps the candidate fresh on a busy stream.
+# The cap keeps the held-out period short on a busy stream, so the candidate sees recent rows.
 _HELD_SHARE, _MOST_CLICKS = 0.15, 3000
-# A log that was cut at a moment lacks the clicks of its last seconds, which must not be all of it.
+# Hold out at least this long: an exported log lacks the clicks on its last seconds' impressions.
 _LEAST_US = 600_000_000
 _ROUNDING = 1e-9
 
@@ -25,13 +25,13 @@ def held_out_from(sample: Sample) -> int:
 
 
 def fit_candidate(fitter: ClickFitter, sample: Sample, held: Sample) -> ClickModel:
-    """To the rows before the held-out ones."""
+    """Fit to the rows before the held-out ones."""
     earlier = sample.take(slice(len(sample) - len(held)))
     return fitter.fit(earlier.rows, earlier.clicked, earlier.weights)
 
 
 def refit(fitter: ClickFitter, sample: Sample, held: Sample, tolerance: float) -> ClickModel | None:
-    """The candidate, having learned from the held-out rows too. None if that left it faulty."""
+    """The candidate, refitted with the held-out rows. None if it then fails the checks."""
     model = fitter.refit(sample.rows, sample.clicked, sample.weights)
     return None if fault(held, model.predict(held.rows), tolerance) else model
 

@@ -1,4 +1,4 @@
-"""What a training run came to. Reading it loads no numerical library."""
+"""The result of a training run. Importing this loads no numerical library."""
 
 from typing import Literal
 

@@ -12,7 +12,6 @@ from croniter import croniter
 from clickloom_featurestore.project import Project
 from clickloom_models.errors import ClickloomError
 from clickloom_models.units import Duration
-from clickloom_workers.training.health import LiveQuality
 from clickloom_workers.training.job import train
 from clickloom_workers.training.result import TrainResult
 from clickloom_workers.training.scoring import score_live
@@ -25,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 
 def every(interval: str) -> Schedule:
-    """Counted from now."""
+    """Runs at multiples of the interval from now."""
     try:
         seconds, origin = Duration(interval).us / 1e6, time.time()
     except ValueError as error:
@@ -36,7 +35,7 @@ def every(interval: str) -> Schedule:
 
 
 def cron(expression: str) -> Schedule:
-    """In UTC."""
+    """Runs at the times that a five-field cron expression gives, in UTC."""
     if (count := len(expression.split())) > 5:
         raise ClickloomError(
             f"--cron is {expression!r}, which is ambiguous: schedulers disagree on what {count} "
@@ -62,35 +61,28 @@ def run_schedule(
     *,
     at_once: bool,
     on_result: Callable[[TrainResult], None] = lambda result: None,
-    on_quality: Callable[[LiveQuality], None] = lambda quality: None,
 ) -> None:
     """Train until `stop` is set, and score the live model between runs.
 
-    Times that pass during a run are skipped. A run that fails is logged, and the next goes ahead.
+    Times that pass during a run are skipped. A run that fails is logged, and the next still runs.
     """
     score_s = project.settings.train.score_every.us / 1e6 or float("inf")
     train_at = time.time() if at_once else schedule(time.time())
     score_at = time.time() + score_s
     while not stop.wait(max(min(min(train_at, score_at) - time.time(), _NAP_S), 0)):
         if time.time() >= train_at:
-            _attempt("Training", train, project, on_result)
+            if result := _attempt("Training", train, project):
+                on_result(result)
             train_at = schedule(time.time())
         elif time.time() >= score_at:
-            _attempt("Scoring the live model", score_live, project, on_quality)
+            _attempt("Scoring the live model", score_live, project)
             score_at = time.time() + score_s
 
 
-def _attempt(
-    name: str,
-    job: Callable[[Project], _Result | None],
-    project: Project,
-    report: Callable[[_Result], None],
-) -> None:
+def _attempt(name: str, job: Callable[[Project], _Result], project: Project) -> _Result | None:
     try:
-        result = job(project)
+        return job(project)
     except Exception as error:
         is_foreseen = isinstance(error, ClickloomError | OSError)
         _log.error("%s failed, and will be tried again: %s", name, error, exc_info=not is_foreseen)
-    else:
-        if result is not None:
-            report(result)
+        return None
