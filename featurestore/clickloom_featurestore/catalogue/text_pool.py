@@ -1,4 +1,4 @@
-"""A reader's copy of the catalogue's texts, so that a lookup makes no Python strings."""
+"""The cache of the catalogue's texts. It holds bytes, so that a lookup makes no Python strings."""
 
 import threading
 from collections.abc import Callable
@@ -16,7 +16,7 @@ _BYTES_PER_EXTENT = 64
 
 @kernel
 def _locate(extents: Array, generation: int, keys: Array, starts: Array, offsets: Array) -> int:
-    """A text that is not here is empty, and starts at -1. Returns the number of those."""
+    """A text that is not cached gets a start of -1 and no bytes. Returns how many those are."""
     offsets[0] = unknown = 0
     for index in range(len(keys)):
         extent = extents[find_extent(extents, generation, keys[index])]
@@ -53,7 +53,8 @@ class TextPool:
         starts, offsets = np.empty(len(hashes), np.int64), np.empty(len(hashes) + 1, np.int64)
         with self._lock:
             if _locate(self._extents, self._generation, hashes, starts, offsets):
-                if not self._add(np.unique(hashes[starts < 0])):
+                keys = np.unique(hashes[starts < 0])
+                if not self._add(keys, [text or b"" for text in self._fetch(encode_keys(keys))]):
                     texts = self._fetch(encode_keys(hashes))
                     return Strings.of((text or b"").decode() for text in texts)
                 _locate(self._extents, self._generation, hashes, starts, offsets)
@@ -61,9 +62,19 @@ class TextPool:
         offsets.flags.writeable = data.flags.writeable = False
         return Strings(offsets, data)
 
-    def _add(self, keys: Array) -> bool:
-        """False if there was no room, and so it has been emptied."""
-        texts = [text or b"" for text in self._fetch(encode_keys(keys))]
+    def lacks(self, hashes: Array) -> Array:
+        """A mask of the hashes whose texts are not cached."""
+        starts, offsets = np.empty(len(hashes), np.int64), np.empty(len(hashes) + 1, np.int64)
+        with self._lock:
+            _locate(self._extents, self._generation, hashes, starts, offsets)
+        return starts < 0
+
+    def add(self, hashes: Array, texts: list[bytes]) -> None:
+        with self._lock:
+            self._add(hashes, texts)
+
+    def _add(self, keys: Array, texts: list[bytes]) -> bool:
+        """False if there was no room. The cache is then emptied."""
         data, sizes = b"".join(texts), np.fromiter(map(len, texts), np.int64)
         first, self._used, self._keys = self._used, self._used + len(data), self._keys + len(keys)
         if self._used > len(self._pool) or self._keys > len(self._extents) * 3 // 4:

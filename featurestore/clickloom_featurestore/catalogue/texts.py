@@ -1,12 +1,14 @@
-"""The catalogue's texts, each under its own hash. An entry never changes, so it can be cached."""
+"""The catalogue's texts, each under its own hash. A text never changes, so it can be cached."""
 
 from pathlib import Path
 
 import msgspec
 import numpy as np
 import polars as pl
+import pyarrow as pa
 from rocksdict import WriteBatch, WriteOptions
 
+from clickloom_featurestore.catalogue.text_pool import TextPool
 from clickloom_featurestore.log.manifest import CATALOGUE
 from clickloom_featurestore.storage.damage import REBUILD, DamageError
 from clickloom_featurestore.storage.disk import encode_keys
@@ -18,9 +20,9 @@ from clickloom_featurestore.storage.rocks import (
     open_writer,
     position_of,
 )
+from clickloom_models.jit import Array
 
-_CACHE_CHARACTERS = 1 << 25
-_ENTRY_OVERHEAD = 128
+_CACHE_BYTES = 32 << 20
 
 
 class TextStore:
@@ -29,8 +31,7 @@ class TextStore:
     def __init__(self, folder: Path) -> None:
         self.path = folder / TEXTS
         self._database = open_writer(self.path)
-        self._known: dict[int, str] = {0: ""}
-        self._size = 0
+        self._cache = TextPool(self._fetch, _CACHE_BYTES)
 
     @property
     def position(self) -> dict[str, int]:
@@ -43,36 +44,29 @@ class TextStore:
             self._database.close()
 
     def put(self, values: pl.Series, stop: int) -> None:
-        """Durably. With these, it has the text of each of the log's changes before row `stop`."""
-        pairs = zip(hash_column(values).tolist(), values.to_list(), strict=True)
-        texts = {key: text for key, text in pairs if key not in self._known}
+        """Store these texts durably, and record that the log's changes before `stop` are stored."""
+        hashes, firsts = np.unique(hash_column(values), return_index=True)
+        is_new = self._cache.lacks(hashes)
+        hashes, texts = hashes[is_new], values[firsts[is_new]].cast(pl.Binary).to_list()
         batch, durable = WriteBatch(raw_mode=True), WriteOptions()
         durable.sync = True
         batch.put(POSITION_KEY, msgspec.json.encode({CATALOGUE: stop}))
-        for key, text in texts.items():
-            batch.put(key.to_bytes(8, "big"), text.encode())
+        for key, text in zip(encode_keys(hashes), texts, strict=True):
+            batch.put(key, text)
         with naming_damage(self.path):
             self._database.write(batch, durable)
-        self._remember(texts)
+        self._cache.add(hashes, texts)
 
-    def get(self, hashes: list[int]) -> list[str]:
+    def get(self, hashes: Array) -> pl.Series:
         """The texts; an empty one for the hash 0."""
-        known = self._known
-        try:
-            return [known[each] for each in hashes]
-        except KeyError:
-            wanted = list(set(hashes).difference(known))
-        with naming_damage(self.path):
-            keys = encode_keys(np.array(wanted, np.uint64))
-            values: list[bytes] = self._database.get(keys)  # type: ignore[arg-type, assignment]
-        if not all(values):
-            raise DamageError(self.path, "it lacks a text of the catalogue", REBUILD)
-        found = dict(zip(wanted, map(bytes.decode, values), strict=True))
-        self._remember(found)
-        return [found.get(each) or known[each] for each in hashes]
+        offsets, data = map(pa.py_buffer, self._cache.get(hashes))
+        return pl.Series(pa.LargeStringArray.from_buffers(len(hashes), offsets, data))
 
-    def _remember(self, texts: dict[int, str]) -> None:
-        self._size += sum(map(len, texts.values())) + _ENTRY_OVERHEAD * len(texts)
-        if self._size > _CACHE_CHARACTERS:
-            self._known, self._size = {0: ""}, 0
-        self._known.update(texts)
+    def _fetch(self, keys: list[bytes]) -> list[bytes | None]:
+        with naming_damage(self.path):
+            texts: list[bytes | None] = self._database.get(keys)  # type: ignore[arg-type, assignment]
+        if not all(text or key == POSITION_KEY for key, text in zip(keys, texts, strict=True)):
+            raise DamageError(self.path, "it lacks a text of the catalogue", REBUILD)
+        return [
+            None if key == POSITION_KEY else text for key, text in zip(keys, texts, strict=True)
+        ]

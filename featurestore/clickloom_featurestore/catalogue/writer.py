@@ -133,12 +133,12 @@ class CatalogueWriter:
 
     def _restated(self, ads: pl.Series, entries: Array) -> pl.DataFrame:
         """The log lacks a value's later sightings, so a late change would seem to outlast it."""
-        texts = pl.Series(self._texts.get(entries["value"].tolist()), dtype=pl.String)
+        texts = self._texts.get(entries["value"].copy())
         fields, undated = entries["slot"].astype(np.int64), np.zeros(len(entries), bool)
         rows = _changes(entries["time_us"].copy(), ads, fields, texts, undated)
         return rows.unique(maintain_order=True)
 
     def _filled(self, column: pl.Series, values: Array, missing: Array) -> pl.Series:
         distinct, each = np.unique(values * missing, return_inverse=True)
-        texts = pl.Series(self._texts.get(distinct.tolist()), dtype=pl.String).gather(each)
+        texts = self._texts.get(distinct).gather(each)
         return texts.zip_with(pl.Series(missing), column).alias(column.name)

@@ -212,10 +212,6 @@ class MatrixReader:
     def neighbors(self, text: str, count: int = 20) -> list[tuple[str, float]]:
         return self.current().neighbors(text, count)
 
-    def snapshot_times_us(self) -> list[int]:
-        """`trained_until_us` of each snapshot, rising."""
-        return [snapshot.trained_until_us for snapshot in list_snapshots(self._folder)]
-
     def before(self, time_us: int) -> WordVectors | None:
         """The newest snapshot trained only on impressions strictly before the time, if any."""
         for snapshot in reversed(list_snapshots(self._folder)):

@@ -8,7 +8,7 @@ import numpy as np
 from clickloom_featurestore.feast_plugin.views import (
     TEXT_VIEW,
     WHOLE_NUMBER,
-    View,
+    FeastView,
     project_views,
 )
 from clickloom_featurestore.features.selection import Selection
@@ -42,7 +42,7 @@ class Passes(NamedTuple):
     @classmethod
     def of(cls, settings: Settings, requested: Requested, full_names: bool) -> "Passes":
         known = project_views(settings)
-        groups: dict[object, list[tuple[int, View]]] = {}
+        groups: dict[object, list[tuple[int, FeastView]]] = {}
         for index, (table, features) in enumerate(requested):
             view = known.get(table.name)
             if view is None or not view.features.keys() >= set(features):

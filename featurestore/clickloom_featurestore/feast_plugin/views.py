@@ -7,9 +7,8 @@ from feast import Entity, FeatureService, FeatureView, Field, ValueType
 from feast.types import Float64, Int64, String
 
 from clickloom_featurestore.feast_plugin.source import LogSource
-from clickloom_featurestore.features.selection import KEYS, PREDICTION_FEATURES, key_of
-from clickloom_featurestore.features.views import feature_views
-from clickloom_featurestore.settings.families import Family
+from clickloom_featurestore.features.selection import KEYS, key_of, with_inputs
+from clickloom_featurestore.features.views import DERIVED_VIEWS, SIMILARITY, declared_views
 from clickloom_featurestore.settings.loading import load_settings
 from clickloom_featurestore.settings.settings import Settings
 
@@ -26,42 +25,22 @@ _ENTITIES = {
 }
 
 
-class View(NamedTuple):
+class FeastView(NamedTuple):
     keys: dict[str, str]  # each join key, and the event field that it gives
     features: dict[str, str]  # each feature, and its name in the computed view
     computed_as: str
     description: str
 
 
-def project_views(settings: Settings) -> dict[str, View]:
-    features = feature_views(settings) | {"prediction": PREDICTION_FEATURES}
-    described = {
-        f"{name}_stats": (set(map(key_of, family.fields)), _describe(family))
-        for name, family in settings.families.items()
-    }
-    described |= {
-        "similarity": ({"query", "ad_id"}, "Embedding similarities of the query and the ad's text"),
-        "lexical": ({"query", "ad_id"}, "How much of the query the ad's text and URL repeat"),
-        "prediction": (set(KEYS), "The probability of a click at the top position, and its model"),
-    }
-    views = {
-        name: View(
-            {key: key for key in KEYS if key in keys},
-            {feature: feature for feature in features[name]},
-            name,
-            description,
-        )
-        for name, (keys, description) in described.items()
-    }
-    renamed = {f"text_{feature}": feature for feature in features["similarity"]}
+def project_views(settings: Settings) -> dict[str, FeastView]:
+    declared, views = declared_views(settings), {}
+    for name, view in declared.items():
+        needed = {key_of(field) for each in with_inputs(declared, [name]) for field in each.fields}
+        keys = {key: key for key in KEYS if key in needed}
+        views[name] = FeastView(keys, {f: f for f in view.features}, name, view.description)
+    renamed = {f"text_{feature}": feature for feature in declared[SIMILARITY].features}
     description = "Embedding similarities, computed on demand from the texts in the request"
-    return views | {TEXT_VIEW: View(_TEXT_KEYS, renamed, "similarity", description)}
-
-
-def _describe(family: Family) -> str:
-    life = family.half_life
-    decay = f"with a half-life of {life}" if life and life.us else "never decayed"
-    return f"Clicks, impressions, expected clicks and COEC by {', '.join(family.fields)}, {decay}"
+    return views | {TEXT_VIEW: FeastView(_TEXT_KEYS, renamed, SIMILARITY, description)}
 
 
 def definitions(folder: Path | str) -> dict[str, Any]:
@@ -96,7 +75,7 @@ def feast_objects(settings: Settings) -> dict[str, Any]:
     ]
     service = FeatureService(
         name="click_features",
-        features=[view for view in views if view.name != TEXT_VIEW],
+        features=[view for view in views if view.name not in (TEXT_VIEW, *DERIVED_VIEWS)],
         description="Every view that user_id, query and ad_id can serve",
     )
     return {each.name: each for each in (source, *entities.values(), *views, service)}

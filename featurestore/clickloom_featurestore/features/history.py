@@ -3,8 +3,9 @@
 The replay has a private table and a scratch RocksDB, so one pass serves a log of any size.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -15,7 +16,9 @@ from msgspec.structs import replace
 from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.counting import CLICK, IMPRESSION, READ, Counters, Steps
 from clickloom_featurestore.counters.layout import CounterLayout
-from clickloom_featurestore.features.views import TEXT_FEATURES, Features
+from clickloom_featurestore.features.assembler import Features, VersionedModel, assemble
+from clickloom_featurestore.features.selection import Selection
+from clickloom_featurestore.features.views import DERIVED_VIEWS, PREDICTION
 from clickloom_featurestore.log.manifest import Table
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
@@ -27,7 +30,6 @@ from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-from clickloom_models.text.lexical import lexical_features
 from clickloom_models.text.tokens import AdTexts, TextColumn
 from clickloom_models.units import datetime_of
 
@@ -36,7 +38,7 @@ _SLICE_ROWS = 1 << 16
 
 
 class Span(NamedTuple):
-    """The impressions of one stretch of time, in order, with `click_us`."""
+    """The impressions of one interval, in time order, with `click_us` and their hashed fields."""
 
     stop_us: int
     impressions: pl.DataFrame
@@ -48,8 +50,43 @@ class Replayed(NamedTuple):
     features: Features
 
 
+@dataclass(slots=True)
+class PastRows:
+    """The assembler's `Reader` for rows whose state a replay has found, each as of its own time."""
+
+    counters: Array  # float64 [feature, row]
+    hashes: Array
+    times_us: Array
+    positions: Array
+    texts: AdTexts
+    urls: TextColumn
+    past_similarities: Array
+    scoring: VersionedModel | None
+    live: VersionedModel | None
+
+    def read_counters(self, out: Array) -> Array:
+        out[: len(self.counters)] = self.counters
+        return self.times_us
+
+    def similarities(self) -> Array:
+        return self.past_similarities
+
+    def scoring_model(self) -> VersionedModel | None:
+        return self.scoring
+
+    def live_model(self) -> VersionedModel | None:
+        return self.live
+
+
+def tokenized(rows: pl.DataFrame, only: Selection) -> tuple[AdTexts, TextColumn]:
+    """The texts and URLs. Those that the selection does not read are missing."""
+    rows = rows.select("time_us", pl.selectors.by_name(only.texts, require_all=False))
+    urls = TextColumn.of_column(rows["url"]) if "url" in rows else TextColumn.missing(len(rows))
+    return AdTexts.of_frame(rows), urls
+
+
 class Replay:
-    """Counters that move forward in time, a span at once."""
+    """Counters that move forward in time, one span at a time."""
 
     def __init__(
         self, history: "History", counters: Counters, now_us: int, unseen: list[tuple[Steps, Array]]
@@ -59,7 +96,7 @@ class Replay:
         self._unseen = unseen  # clicks, and when they become visible
 
     def advance(self, span: Span, times_us: Array, hashes: Array) -> Array:
-        """Count the span, and return float64 [feature, row] as of these rising moments in it."""
+        """Count the span. Returns float64 [feature, row] as of `times_us`, which are sorted."""
         self._history.require(int(times_us.min(initial=END_OF_TIME_US)))
         rows = span.impressions
         slots = self.layout.slots(rows["position"].to_numpy())
@@ -86,7 +123,7 @@ class History:
         self.project, self.log, self.start_us = project, log, log.manifest.start_us
 
     def require(self, time_us: int) -> None:
-        """Refuse a moment that retention has taken."""
+        """Refuse a moment whose rows retention has dropped."""
         if time_us < self.start_us:
             start = datetime_of(self.start_us).isoformat()
             raise ClickloomError(
@@ -94,8 +131,8 @@ class History:
                 "Ask for later moments, or restore an older backup into another project."
             )
 
-    def slices(self, rows: int, start_us: int, stop_us: int) -> list[tuple[int, int]]:
-        """Spans that cover these times, each with about this many impressions."""
+    def _intervals(self, start_us: int, stop_us: int) -> list[tuple[int, int]]:
+        """Intervals that cover these times, each with about `_SLICE_ROWS` impressions."""
         if start_us == -END_OF_TIME_US:
             self.require(stop_us - 1)
         table, start_us = self.log.manifest.table(IMPRESSIONS), max(start_us, self.start_us)
@@ -103,7 +140,7 @@ class History:
         manifest = replace(self.log.manifest, tables={IMPRESSIONS: Table(table.stop, near)})
         return [
             (max(first_us, start_us), min(last_us, stop_us))
-            for first_us, last_us in Log(self.log.folder, manifest).time_slices(rows)
+            for first_us, last_us in Log(self.log.folder, manifest).time_slices(_SLICE_ROWS)
             if max(first_us, start_us) < min(last_us, stop_us)
         ]
 
@@ -112,10 +149,21 @@ class History:
         fields: tuple[str, ...],
         start_us: int = -END_OF_TIME_US,
         stop_us: int = END_OF_TIME_US,
+        *,
+        columns: Collection[str] | None = None,
     ) -> Iterator[Span]:
-        for first_us, end_us in self.slices(_SLICE_ROWS, start_us, stop_us):
-            within = self.log.between(IMPRESSIONS, first_us, end_us)
-            rows = self.log.with_labels(within.sort("time_us", maintain_order=True).collect())
+        """The logged impressions in time order, with these `fields` hashed.
+
+        If `columns` are given, only they, `time_us` and `id` are read.
+        """
+        wanted = pl.selectors.all()
+        if columns is not None:  # an empty log has no attribute columns
+            wanted = pl.selectors.by_name({"time_us", "id", *columns}, require_all=False)
+        for first_us, end_us in self._intervals(start_us, stop_us):
+            rows = self.log.between(IMPRESSIONS, first_us, end_us).select(wanted).collect()
+            if not rows["time_us"].is_sorted():
+                rows = rows.sort("time_us", maintain_order=True)
+            rows = self.log.with_labels(rows)
             yield Span(end_us, rows, hash_fields(rows, fields))
 
     @contextmanager
@@ -125,9 +173,10 @@ class History:
 
     @contextmanager
     def resume(self, layout: CounterLayout, folder: Path, *, keep: bool) -> Iterator[Replay]:
-        """Go on from where a replay of these families was kept, or in an empty folder, begin.
+        """Continue the replay that is stored in `folder`, or start one if the folder is empty.
 
-        The caller vouches that the log before that moment is still the same.
+        With `keep`, it is stored again at the end. The caller must know that the log before the
+        stored moment has not changed.
         """
         most_entries = self.log.manifest.event_counts.impressions * len(layout.families)
         memory = self.project.settings.counters.memory.bytes
@@ -144,36 +193,48 @@ class History:
             yield replay
             entries.advance({"time_us": max(replay.now_us, counted_us)})
 
-    def logged(self, choose: Choice | None = None) -> Iterator[Replayed]:
+    def logged(
+        self, choose: Choice | None = None, model: VersionedModel | None = None
+    ) -> Iterator[Replayed]:
         """The logged impressions in time order, each with its features as of its own time.
 
         `choose` is given each span's impressions, and returns a mask of those that are wanted.
+        A `model` adds what it derives and predicts, even for rows that it was trained on.
         """
         with self.replay(CounterLayout.of(self.project.settings)) as replay:
-            yield from self.logged_until(replay, END_OF_TIME_US, choose)
+            yield from self.logged_until(replay, END_OF_TIME_US, choose, model)
 
     def logged_until(
-        self, replay: Replay, stop_us: int, choose: Choice | None = None
+        self,
+        replay: Replay,
+        stop_us: int,
+        choose: Choice | None = None,
+        model: VersionedModel | None = None,
     ) -> Iterator[Replayed]:
-        """Like `logged`, from where the replay stands."""
-        layout = replay.layout
-        for span in prefetched(self.spans(layout.fields, replay.now_us, stop_us)):
+        """Like `logged`, from the replay's current time. The replay must count every family."""
+        settings = self.project.settings
+        if model:
+            only = Selection.of(settings, (*DERIVED_VIEWS, PREDICTION), model[1])
+        else:
+            only = Selection.of(settings)
+        for span in prefetched(self.spans(only.layout.fields, replay.now_us, stop_us)):
             rows, hashes = span.impressions, span.hashes
             if choose is not None:
                 wanted = choose(rows)
                 rows, hashes = rows.filter(wanted), np.compress(wanted, hashes, axis=1)
             times_us = rows["time_us"].to_numpy(writable=True)
-            counted = replay.advance(span, times_us, hashes)
+            counters = replay.advance(span, times_us, hashes)
             if len(rows):
-                names = layout.names + TEXT_FEATURES
-                values = np.concatenate((counted, _text_features(rows)))
                 positions = rows["position"].to_numpy(writable=True)
-                yield Replayed(
-                    rows, Features(names, values, layout.fields, hashes, times_us, positions)
+                texts, urls = tokenized(rows, only)
+                similarities = rows.select(SIMILARITY_FEATURES).to_numpy().T
+                past = PastRows(
+                    counters, hashes, times_us, positions, texts, urls, similarities, model, model
                 )
+                yield Replayed(rows, assemble(only, past))
 
     def _unseen_clicks(self, layout: CounterLayout, now_us: int) -> list[tuple[Steps, Array]]:
-        """Those still to come, on impressions that have been counted."""
+        """The clicks from `now_us` on whose impressions are earlier, and so already counted."""
         earlier = self.log.between(CLICKS, -END_OF_TIME_US, now_us)
         clicks = earlier.filter(pl.col("click_us") >= now_us).collect()
         if clicks.is_empty():
@@ -183,12 +244,6 @@ class History:
         slots, hashes = layout.slots(rows["position"].to_numpy()), hash_fields(rows, layout.fields)
         steps = Steps.of(CLICK, rows["time_us"].to_numpy(), slots, hashes)
         return [(steps, rows["click_us"].to_numpy())]
-
-
-def _text_features(rows: pl.DataFrame) -> Array:
-    urls = TextColumn.of_column(rows["url"])
-    logged = rows.select(SIMILARITY_FEATURES).to_numpy().T
-    return np.concatenate((logged, lexical_features(AdTexts.of_frame(rows), urls)))
 
 
 @contextmanager

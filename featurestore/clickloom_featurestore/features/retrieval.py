@@ -14,30 +14,27 @@ from clickloom_featurestore.catalogue.changes import values_as_of
 from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.embedding.matrix import MatrixReader
-from clickloom_featurestore.features.history import History, Replay, Span
-from clickloom_featurestore.features.selection import Selection, family_fields, key_of
-from clickloom_featurestore.features.views import Features
-from clickloom_featurestore.log.reader import END_OF_TIME_US
-from clickloom_featurestore.log.tables import CATALOGUE, IMPRESSIONS
+from clickloom_featurestore.features.assembler import Features, VersionedModel, assemble
+from clickloom_featurestore.features.history import History, PastRows, Replay, Span, tokenized
+from clickloom_featurestore.features.selection import Selection, key_of
+from clickloom_featurestore.features.views import DERIVED_VIEWS, PREDICTION, SIMILARITY
+from clickloom_featurestore.log.tables import CATALOGUE
+from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_featurestore.settings.families import AD, AD_FIELDS, PROFILE_PART, QUERY, USER
 from clickloom_featurestore.storage.bloom import add_keys, may_hold, word_of
 from clickloom_featurestore.storage.hash_table import LOOKAHEAD
 from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.store import MIN_TABLE_BYTES
-from clickloom_models.click.model import ClickModel
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.embedding.word_vectors import WordVectors
-from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array, inline_kernel, kernel, prefetch
-from clickloom_models.text.lexical import lexical_features
-from clickloom_models.text.tokens import AdTexts, TextColumn
+from clickloom_models.text.tokens import AdTexts
 from clickloom_models.units import Size
 
-_SPAN_ROWS = 1 << 16
 _KEYS_PER_FILTER_WORD = 4
 _THREADS = 2
-_PREDICTED_AT_ONCE = 1 << 13
+_ASSEMBLED_AT_ONCE = 1 << 13
 
 
 def retrieve(history: History, only: Selection, fields: pl.DataFrame, times_us: Array) -> Array:
@@ -53,31 +50,41 @@ def retrieve(history: History, only: Selection, fields: pl.DataFrame, times_us: 
     layout, times_us = only.layout, times_us[order]
     values = np.full((len(only.names), len(rows)), np.nan)
     hashes, positions = hash_fields(rows, layout.fields), np.ones(len(rows), np.int32)
-    features = Features(only.names, values, layout.fields, hashes, times_us, positions)
-    matches = only.similarity is not None and "ad_id" in rows
+    asked = Features(only.names, values, layout.fields, hashes, times_us, positions)
+    similarities = values[only.computed[SIMILARITY][1] if SIMILARITY in only.computed else slice(0)]
+    may_be_logged = len(similarities) > 0 and "ad_id" in rows
+    reads_profiles = not only.fields.isdisjoint(layout.fields[PROFILE_PART])
     logged = np.zeros(len(rows), bool)
     with ThreadPoolExecutor(_THREADS, "retrieval") as threads:
-        if only.similarity or only.lexical:
-            texts = threads.submit(_read_texts, only, rows, values)
-        if layout.names or matches:
-            _replay(history, only, features, logged if matches else None, threads)
-        if only.similarity or only.lexical:
-            words = texts.result()
-            if only.similarity:
-                _score_unlogged(history, words, times_us, logged, values[only.similarity])
-        if only.prediction:
-            _predict(history, features, values[only.prediction], threads)
+        tokenizing = threads.submit(tokenized, rows, only)
+        if layout.names or may_be_logged or reads_profiles:
+            _replay(history, only, asked, logged if may_be_logged else None, threads)
+        texts, urls = tokenizing.result()
+        if len(similarities):
+            _score_unlogged(history, texts, times_us, logged, similarities)
+        derives = not only.computed.keys().isdisjoint(DERIVED_VIEWS)
+        live = LiveModel(history.project.models).current() if derives else None
+        counted = len(layout.names)
+
+        def assemble_part(scoring: VersionedModel | None, part: slice) -> None:
+            past = PastRows(
+                values[:counted, part],
+                hashes[:, part].copy(),
+                times_us[part],
+                positions[part],
+                texts.take(part),
+                urls.take(part),
+                similarities[:, part],
+                scoring,
+                live,
+            )
+            values[counted:, part] = assemble(only, past).values[counted:]
+
+        for model, first, stop in _scoring_models(history, only, times_us) if only.computed else ():
+            cuts = [*range(first, stop, _ASSEMBLED_AT_ONCE), stop]
+            list(threads.map(partial(assemble_part, model), map(slice, cuts, cuts[1:])))
         list(threads.map(partial(_put_back, order), values))
     return values
-
-
-def _read_texts(only: Selection, rows: pl.DataFrame, values: Array) -> AdTexts:
-    """Fills in the lexical features too."""
-    texts = AdTexts.of_frame(rows)
-    if only.lexical:
-        urls = TextColumn.of_column(rows["url"])
-        values[only.lexical] = lexical_features(texts, urls)
-    return texts
 
 
 def _put_back(order: Array, feature: Array) -> None:
@@ -105,7 +112,7 @@ def _zero_unasked(keys: Array, filtered: Array, asked: Array) -> None:
 
 
 class _AskedKeys(CounterLayout):
-    """Makes no key that nobody asks for, so that it is not counted."""
+    """A layout that gives 0 for each key that no row asks for, so that it is not counted."""
 
     filtered: Array
     asked: Array
@@ -136,7 +143,10 @@ def _follow_profiles(
     asked_us: Array,
     first: int,
 ) -> None:
-    """Go through both in time order. `profiles[user, field]` is for the sorted `users`."""
+    """Fill the profile fields that `asked` lacks from each user's earlier `shown` impressions.
+
+    Both are in time order. `profiles[user, field]` holds the newest values of the sorted `users`.
+    """
     row = 0
     for read in range(len(asked_us) + 1):
         while row < len(shown_us) and (read == len(asked_us) or shown_us[row] < asked_us[read]):
@@ -160,30 +170,19 @@ def _place(users: Array, user: np.uint64) -> int:
     return low if user != 0 and users[low] == user else -1
 
 
-def _spans(history: History, only: Selection, columns: set[str], stop_us: int) -> Iterator[Span]:
-    log = history.log
-    wanted = pl.selectors.by_name(columns, require_all=False)  # an empty log has no attributes
-    for first_us, last_us in history.slices(_SPAN_ROWS, -END_OF_TIME_US, stop_us):
-        within = log.between(IMPRESSIONS, first_us, last_us).select(wanted).collect()
-        if not within["time_us"].is_sorted():
-            within = within.sort("time_us", maintain_order=True)
-        rows = log.with_labels(within)
-        yield Span(last_us, rows, hash_fields(rows, only.layout.fields))
-
-
-def _lanes(history: History, layout: CounterLayout) -> tuple[History, list[CounterLayout]]:
-    """Families do not meet, so each thread counts its own, in its share of `counters.memory`."""
+def _split_families(history: History, layout: CounterLayout) -> tuple[History, list[CounterLayout]]:
+    """Families are independent, so each thread counts some, in its share of `counters.memory`."""
     settings = history.project.settings
     names = [name for name in settings.families if f"{name}_coec" in layout.names]
     share = settings.counters.memory.bytes // _THREADS
-    # A base checkpoint's filter would have to be built again for a table of another size.
+    # A retention checkpoint's Bloom filter would have to be rebuilt for a table of another size.
     if len(names) < _THREADS or share < MIN_TABLE_BYTES or history.log.manifest.checkpoint:
         return history, [layout] if names else []
     counters = msgspec.structs.replace(settings.counters, memory=Size(f"{share >> 10}KiB"))
     project = replace(
         history.project, settings=msgspec.structs.replace(settings, counters=counters)
     )
-    layouts = [CounterLayout.of(settings, set(names[lane::_THREADS])) for lane in range(_THREADS)]
+    layouts = [CounterLayout.of(settings, set(names[n::_THREADS])) for n in range(_THREADS)]
     return History(project, history.log), layouts
 
 
@@ -195,20 +194,22 @@ def _advance(span: Span, asked: Features, part: slice, hashes: Array, replay: Re
 def _replay(
     history: History, only: Selection, asked: Features, logged: Array | None, threads: Executor
 ) -> None:
-    """Fill in profiles and counters, and the similarities of the rows that it marks as `logged`."""
+    """Fill in profiles and counters. Mark in `logged` the rows whose similarities the log has."""
     layout, times_us = only.layout, asked.times_us
-    counted = only.fields.difference(AD_FIELDS) | family_fields(layout)
-    columns = {"time_us", "id", "position", *map(key_of, counted)}
+    masks = np.bitwise_or.reduce(layout.families["fields"])
+    in_families = {name for at, name in enumerate(layout.fields) if int(masks) >> at & 1}
+    counted = only.fields.difference(AD_FIELDS) | in_families
+    columns = {"position", *map(key_of, counted)}
     columns |= {"age" if name == "age_band" else name for name in counted}
     columns |= set() if logged is None else {"query", "ad_id", *SIMILARITY_FEATURES}
     users = np.unique(asked.hashes[USER])
     profiles = np.zeros((len(users), len(layout.fields[PROFILE_PART])), np.uint64)
-    first = 0
-    shared, layouts = _lanes(history, layout)
+    first, stop_us = 0, int(times_us[-1]) + 1
+    shared, layouts = _split_families(history, layout)
     with ExitStack() as stack:
         filtered = threads.map(partial(_AskedKeys.among, hashes=asked.hashes), layouts)
         replays = [stack.enter_context(shared.replay(each)) for each in filtered]
-        spans = prefetched(_spans(history, only, columns, int(times_us[-1]) + 1))
+        spans = prefetched(history.spans(layout.fields, stop_us=stop_us, columns=columns))
         for span in stack.enter_context(closing(spans)):
             part = slice(first, int(np.searchsorted(times_us, span.stop_us)))
             first, hashes, read_us = part.stop, asked.hashes[:, part].copy(), times_us[part]
@@ -216,16 +217,16 @@ def _replay(
             start = PROFILE_PART.start
             _follow_profiles(users, profiles, span.hashes, shown_us, hashes, read_us, start)
             asked.hashes[:, part] = hashes
-            lanes = [threads.submit(_advance, span, asked, part, hashes, each) for each in replays]
+            tasks = [threads.submit(_advance, span, asked, part, hashes, each) for each in replays]
             try:
                 if logged is not None:
                     rows, similarities = _logged_similarities(span, read_us, hashes)
                     logged[part][rows] = True
-                    asked.values[only.similarity, part.start + rows] = similarities
+                    asked.values[only.computed[SIMILARITY][1], part.start + rows] = similarities
             finally:
-                wait(lanes)  # no replay may be closed under its thread
-            for lane in lanes:
-                lane.result()
+                wait(tasks)  # no replay may be closed under its thread
+            for task in tasks:
+                task.result()
 
 
 def _logged_similarities(span: Span, times_us: Array, hashes: Array) -> tuple[Array, Array]:
@@ -239,7 +240,7 @@ def _logged_similarities(span: Span, times_us: Array, hashes: Array) -> tuple[Ar
 
 
 def learned_until_us(history: History, trained_until_us: int) -> int:
-    """What has learned from an impression has seen its clicks, which may come a window later."""
+    """The newest event that a model or matrix may have seen: a click, up to a join window later."""
     window_us, newest_us = history.project.settings.join.window.us, history.log.manifest.newest_us
     return max(trained_until_us, min(trained_until_us + window_us, newest_us))
 
@@ -264,22 +265,16 @@ def _score_unlogged(
         vectors = matrix.before(until_us + 1)
 
 
-def _predict(history: History, features: Features, out: Array, threads: Executor) -> None:
-    """Each row is scored by the latest model to have been live that was fitted to its past."""
-    registry, stop = Registry(history.project.models), len(features.times_us)
-    for version in registry.fallbacks():
-        first = _first_usable_row(history, registry.card(version).data.last_us, features.times_us)
+def _scoring_models(
+    history: History, only: Selection, times_us: Array
+) -> Iterator[tuple[VersionedModel | None, int, int]]:
+    """Each range of rows, with the latest model to have been live that was fitted to its past."""
+    registry, stop = Registry(history.project.models), len(times_us)
+    for version in registry.fallbacks() if PREDICTION in only.computed else ():
+        first = _first_usable_row(history, registry.card(version).data.last_us, times_us)
         if first < stop:
-            starts = range(first, stop, _PREDICTED_AT_ONCE)
-            parts = [slice(start, min(start + _PREDICTED_AT_ONCE, stop)) for start in starts]
-            predict = partial(_predict_part, registry.load(version), features)
-            out[0, first:stop] = np.concatenate(list(threads.map(predict, parts)))
-            out[1, first:stop], stop = version, first
+            yield (version, registry.load(version)), first, stop
+            stop = first
         if not stop:
-            break
-
-
-def _predict_part(model: ClickModel, rows: Features, part: slice) -> Array:
-    values, hashes = rows.values[:, part].astype(np.float32), rows.hashes[:, part].copy()
-    times_us, positions = rows.times_us[part], rows.positions[part]
-    return model.predict(FeatureRows(rows.names, values, rows.fields, hashes, times_us, positions))
+            return
+    yield None, 0, stop

@@ -1,20 +1,23 @@
-"""The work that some views need, so that a request for few of them does no more."""
+"""The work that some views need, so that a request for a few of them does no more."""
 
 from collections.abc import Collection
-from typing import NamedTuple
-
-import numpy as np
+from typing import TYPE_CHECKING, NamedTuple
 
 from clickloom_featurestore.counters.layout import CounterLayout
-from clickloom_featurestore.features.views import feature_views
+from clickloom_featurestore.features.views import (
+    TEXT_FIELDS,
+    Compute,
+    View,
+    declared_views,
+    feature_views,
+)
 from clickloom_featurestore.settings.families import AD_FIELDS
 from clickloom_featurestore.settings.settings import Settings
-from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
-from clickloom_models.text.lexical import LEXICAL_FEATURES
+
+if TYPE_CHECKING:
+    from clickloom_models.click.model import ClickModel
 
 KEYS = ("user_id", "query", "ad_id")
-PREDICTION_FEATURES = ("click_probability", "model_version")
-TEXT_FIELDS = ("query", "title", "description", "url")
 
 
 def key_of(field: str) -> str:
@@ -22,36 +25,40 @@ def key_of(field: str) -> str:
     return field if field in KEYS else "ad_id" if field in AD_FIELDS else "user_id"
 
 
-def family_fields(layout: CounterLayout) -> set[str]:
-    used = int(np.bitwise_or.reduce(layout.families["fields"]))
-    return {name for at, name in enumerate(layout.fields) if used >> at & 1}
+def with_inputs(declared: dict[str, View], names: Collection[str]) -> list[View]:
+    """The named views and all that they are computed from, in the order of their declaration."""
+    needed = set(names)
+    for view in reversed(declared.values()):
+        if view.name in needed:
+            needed.update(view.inputs)
+    return [view for view in declared.values() if view.name in needed]
 
 
 class Selection(NamedTuple):
-    """`names` are the counters' features, then those of each slice that is not None."""
-
     layout: CounterLayout
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # the counters' features, then those of each computed view
+    computed: dict[str, tuple[Compute, slice]]  # by view, with its place among `names`
     fields: frozenset[str]  # the hashed fields that are read
-    similarity: slice | None = None
-    lexical: slice | None = None
-    prediction: slice | None = None
+    texts: frozenset[str]  # the fields whose words are read
 
     @classmethod
-    def of(cls, settings: Settings, views: Collection[str]) -> "Selection":
-        if predicts := "prediction" in views:
-            views = [*feature_views(settings), "prediction"]
-        families = {name for name in settings.families if f"{name}_stats" in views}
-        layout = CounterLayout.of(settings, families)
-        fields = set(layout.fields) if predicts else family_fields(layout)
-        names, places = layout.names, dict[str, slice]()
-        for view, features, reads in (
-            ("similarity", SIMILARITY_FEATURES, TEXT_FIELDS[:3]),
-            ("lexical", LEXICAL_FEATURES, TEXT_FIELDS),
-            ("prediction", PREDICTION_FEATURES, ()),
-        ):
-            if view in views:
-                places[view] = slice(len(names), len(names) + len(features))
-                names += tuple(features)
-                fields.update(reads)
-        return cls(layout, names, frozenset(fields), **places)
+    def of(
+        cls,
+        settings: Settings,
+        views: Collection[str] | None = None,
+        model: "ClickModel | None" = None,
+    ) -> "Selection":
+        """By default, the views that the model is trained on. See `declared_views` for `model`."""
+        wanted = feature_views(settings) if views is None else views
+        needed = {view.name: view for view in with_inputs(declared_views(settings, model), wanted)}
+        layout = CounterLayout.of(
+            settings, {f for f in settings.families if f"{f}_stats" in needed}
+        )
+        names, computed, fields, texts = layout.names, {}, set[str](), set[str]()
+        for view in needed.values():
+            fields.update(view.fields)
+            if view.compute:
+                place = slice(len(names), len(names) + len(view.features))
+                computed[view.name], names = (view.compute, place), names + view.features
+                texts.update(set(view.fields).intersection(TEXT_FIELDS))
+        return cls(layout, names, computed, frozenset(fields), frozenset(texts))

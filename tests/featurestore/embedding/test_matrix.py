@@ -17,6 +17,7 @@ from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.options import PAPER, EmbeddingOptions
 from clickloom_models.errors import ClickloomError
 from tests.models.embedding.topics import batch, texts, topic_log
+from tests.snapshots import snapshot_times_us
 
 OPTIONS = EmbeddingOptions(dimension=24)
 ROWS = 1000
@@ -98,7 +99,7 @@ def test_a_killed_writer_resumes_from_a_state_that_matches_its_cursor(tmp_path, 
     reader, cursor = MatrixReader(tmp_path), 0
     for _ in range(2):
         process = start(write_forever, tmp_path)
-        wait_until(lambda since=cursor: max(reader.snapshot_times_us(), default=0) > since)
+        wait_until(lambda since=cursor: max(snapshot_times_us(tmp_path), default=0) > since)
         assert np.isfinite(reader.similarities(PROBE)).all()
         process.kill()
         process.join()
@@ -165,7 +166,7 @@ def test_snapshots_are_bounded_spread_over_time_and_found_by_it(tmp_path):
             train(writer)
             writer.snapshot()
     reader = MatrixReader(tmp_path)
-    times = reader.snapshot_times_us()
+    times = snapshot_times_us(tmp_path)
     assert (len(times), times[0], times[-1]) == (KEPT, ROWS, 40 * ROWS)
     assert np.diff(times).max() <= 10 * ROWS
     assert reader.before(ROWS) is None

@@ -10,6 +10,14 @@ from tests.infra.redis_fixture import redis_address  # noqa: F401
 from tests.trained import shown, trained  # noqa: F401
 
 
+@pytest.fixture(autouse=True)
+def empty_working_directory(tmp_path_factory, monkeypatch):
+    """Feast writes a relative path, such as a registry's, here when it has no repo to go by."""
+    monkeypatch.chdir(folder := tmp_path_factory.mktemp("cwd"))
+    yield
+    assert not list(folder.iterdir())
+
+
 @pytest.fixture(scope="session")
 def store(trained):  # noqa: F811
     return FeatureStore(str(trained.folder))

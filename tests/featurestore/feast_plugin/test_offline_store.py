@@ -8,7 +8,6 @@ import pytest
 from feast import FeatureStore
 from feast.infra.offline_stores.file_source import SavedDatasetFileStorage
 
-from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.features import retrieval
 from clickloom_featurestore.project import Project
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
@@ -19,6 +18,7 @@ from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
 from tests.conftest import write_lines
 from tests.reference import Reference
+from tests.snapshots import snapshot_times_us
 from tests.trained import impression, keys_of
 
 KEYS = ["user_id", "query", "ad_id"]
@@ -96,7 +96,7 @@ def test_threads_that_spill_to_disk_give_the_values_of_one_thread(
         patch.setattr(retrieval, "_THREADS", 1)
         alone = store.get_historical_features(rows, service).to_df()
     monkeypatch.setenv("CLICKLOOM_COUNTERS__MEMORY", "512KiB")
-    monkeypatch.setattr(retrieval, "_PREDICTED_AT_ONCE", 70)
+    monkeypatch.setattr(retrieval, "_ASSEMBLED_AT_ONCE", 70)
     assert alone["click_probability"].nunique() > 200
     pd.testing.assert_frame_equal(store.get_historical_features(rows, service).to_df(), alone)
 
@@ -186,7 +186,7 @@ def test_an_unlogged_row_is_scored_by_the_newest_snapshot_older_than_it(store_of
         (tmp_path / "part.jsonl").write_text("".join(part))
         ingest(project, [tmp_path / "part.jsonl"])
         served += store.get_online_features(features, [texts]).to_dict()["text_cosine_title"]
-    first, last = MatrixReader(project.matrix).snapshot_times_us()
+    first, last = snapshot_times_us(project.matrix)
     window_us = project.settings.join.window.us  # the snapshot has seen clicks that late
     moments = pd.to_datetime(
         [first, first + window_us, first + window_us + 1, last, 2 * last], unit="us"

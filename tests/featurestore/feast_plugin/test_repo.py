@@ -72,7 +72,8 @@ def test_views_follow_the_families_and_have_descriptions(tmp_path, capfd):
     views = {view.name: view for view in store.list_feature_views()}
     served = {f"{name}_stats" for name in project.settings.families}
     served |= {"similarity", "lexical", "prediction"}
-    assert views.keys() == served | {"text_similarity"} and "url_stats" not in views
+    assert views.keys() == served | {"text_similarity", "smoothed_coec", "position_exposure"}
+    assert "url_stats" not in views
     service = store.get_feature_service("click_features")
     assert {projection.name for projection in service.feature_view_projections} == served
     assert all(view.description for view in views.values())

@@ -2,7 +2,6 @@ import json
 
 import pytest
 
-from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.storage.atomic_files import encode_record
 from clickloom_models.errors import ClickloomError
@@ -11,6 +10,7 @@ from clickloom_workers.maintenance.backup import NoBackupError, backup, restore
 from clickloom_workers.maintenance.backup_store import FILES, INDEX, BackupStore
 from tests.conftest import new_project, wait_until, write_lines
 from tests.reference import Reference
+from tests.snapshots import snapshot_times_us
 from tests.verify import assert_counters_match, assert_log_matches
 
 TIGHT = {"counters.memory": "1MiB", "join.memory": "1MiB"}  # many commits, flushes and evictions
@@ -51,7 +51,7 @@ def test_restored_project_serves_at_once_and_no_setting_is_copied(
     restore(restored := make_project(), tmp_path / "vault")
     assert restored.manifest() == source.manifest()
     assert_counters_match(restored, Reference(market_events[:2000], source.settings), 60)
-    times = [MatrixReader(each.matrix).snapshot_times_us() for each in (source, restored)]
+    times = [snapshot_times_us(each.matrix) for each in (source, restored)]
     assert times[0] == times[1] != []
     assert not any(b"hunter2" in f.read_bytes() for f in (tmp_path / "vault" / FILES).iterdir())
 

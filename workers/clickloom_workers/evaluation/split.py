@@ -21,8 +21,7 @@ from clickloom_workers.training.sample import Sample, plan_since
 
 _LEAST_CLICKS = 10
 _TIMES = 1 << 18  # that the cuts are estimated from
-_BATCH_ROWS = 1 << 16
-_COLUMNS = ("time_us", "id", "position", "query", "title", "description")
+_COLUMNS = ("position", "query", "title", "description")
 
 
 @dataclass(frozen=True, slots=True)
@@ -58,10 +57,8 @@ class Split:
 
     def first_half(self) -> Iterator[pl.DataFrame]:
         """Its texts and `clicked`, in time order, a batch at a time."""
-        log = self.history.log
-        for start_us, stop_us in self.history.slices(_BATCH_ROWS, 0, self.train_us):
-            rows = log.between(IMPRESSIONS, start_us, stop_us).sort("time_us", "seq")
-            batch = log.with_labels(rows.select(_COLUMNS).collect())
+        for span in self.history.spans((), 0, self.train_us, columns=_COLUMNS):
+            batch = span.impressions
             batch = batch.filter(is_labelled(self.labels.unlabelled, batch["time_us"].to_numpy()))
             yield batch.with_columns(clicked=pl.col("click_us").is_not_null())
 

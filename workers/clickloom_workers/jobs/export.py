@@ -4,10 +4,12 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from clickloom_featurestore.concurrency.forks import fork_safe
 from clickloom_featurestore.concurrency.prefetch import prefetched
+from clickloom_featurestore.features.assembler import VersionedModel
 from clickloom_featurestore.features.history import History, open_history
 from clickloom_featurestore.features.retrieval import learned_until_us
 from clickloom_featurestore.log.tables import IMPRESSIONS
@@ -16,19 +18,18 @@ from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_featurestore.settings.families import text_fields
 from clickloom_featurestore.storage.atomic_files import replacing
-from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.events.batch import slices
 from clickloom_workers.jobs.export_formats import writer_for
 
-_FRAME_BYTES = 256 << 20  # writing gives each row its own copy of the text that it shares
+_FRAME_BYTES = 64 << 20  # writing gives each row its own copy of the text that it shares
 
 
-def _frames(history: History, live: tuple[int, ClickModel] | None) -> Iterator[pl.DataFrame]:
+def _frames(history: History, live: VersionedModel | None) -> Iterator[pl.DataFrame]:
     if live:
         card = Registry(history.project.models).card(live[0])
-        model, learned_us = live[1], learned_until_us(history, card.data.last_us)
-    for impressions, features in history.logged():
+        learned_us = learned_until_us(history, card.data.last_us)
+    for impressions, features in history.logged(model=live):
         table = impressions.select(
             pl.col("time_us").cast(pl.Datetime("us", "UTC")).alias("timestamp"),
             "position",
@@ -37,9 +38,10 @@ def _frames(history: History, live: tuple[int, ClickModel] | None) -> Iterator[p
         )
         columns = dict(zip(features.names, features.values, strict=True))
         if live:
-            rows = features.for_model()
-            columns.update(zip(*model.derived(rows), strict=True))
-            columns["click_probability"] = model.predict(rows)
+            sources = live[1].encoder.measures.sources
+            for name in (*sources.smoothed, *sources.exposures):
+                columns[name] = columns[name].astype(np.float32)  # as the model computes them
+            del columns["model_version"]
             columns["in_sample"] = features.times_us <= learned_us
         table = table.hstack([pl.Series(*column, nan_to_null=True) for column in columns.items()])
         yield from slices(table, _FRAME_BYTES)

@@ -5,6 +5,8 @@ import math
 import msgspec
 
 from clickloom_featurestore.features.online import OnlineReader
+from clickloom_featurestore.features.selection import Selection
+from clickloom_featurestore.features.views import PREDICTION
 from clickloom_featurestore.project import Project
 
 
@@ -19,15 +21,15 @@ def lookup(
     project: Project, fields: dict[str, str], *, position: int = 1, explain: bool = False
 ) -> Lookup:
     reader = OnlineReader(project)
-    features = reader.read({name: [text] for name, text in fields.items()}, position)
-    values = zip(features.names, features.values[:, 0].tolist(), strict=True)
-    found = Lookup({name: None if math.isnan(value) else value for name, value in values})
-    if live := reader.model.current():
-        (found.model_version, model), rows = live, features.for_model()
-        found.click_probability = float(model.predict(rows)[0])
-        if explain:
-            reasons = model.explain(rows)
-            effects = zip(reasons.names, reasons.contributions[:, 0].tolist(), strict=True)
-            largest = sorted(effects, key=lambda effect: -abs(effect[1]))
-            found.explanation = {name: effect for name, effect in largest if effect}
+    live, only = reader.model.current(), Selection.of(project.settings, [PREDICTION])
+    features = reader.read({name: [text] for name, text in fields.items()}, position, only, live)
+    pairs = zip(features.names, features.values[:, 0].tolist(), strict=True)
+    values = {name: None if math.isnan(value) else value for name, value in pairs}
+    probability, version = values.pop("click_probability"), values.pop("model_version")
+    found = Lookup(values, probability, None if version is None else int(version))
+    if live and explain:
+        reasons = live[1].explain(features.for_model())
+        effects = zip(reasons.names, reasons.contributions[:, 0].tolist(), strict=True)
+        largest = sorted(effects, key=lambda effect: -abs(effect[1]))
+        found.explanation = {name: effect for name, effect in largest if effect}
     return found

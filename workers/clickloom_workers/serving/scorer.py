@@ -5,8 +5,8 @@ from operator import attrgetter
 
 import numpy as np
 
+from clickloom_featurestore.features.assembler import Features
 from clickloom_featurestore.features.online import Columns, OnlineReader
-from clickloom_featurestore.features.views import Features
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.settings.families import AD_FIELDS, CONTEXT_FIELDS

@@ -1,4 +1,4 @@
-"""The replay's checkpoint, which spares a run all of the log but its newest part.
+"""The training checkpoint, which lets a run replay only the newest part of the log.
 
     checkpoint.json   the moment, a digest of the log before it, and the files of rows
     cells/            the counters as of that moment
@@ -11,7 +11,6 @@ scratch space, which then takes its place. Callers hold the trainer's lock.
 
 import logging
 import os
-import shutil
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -26,11 +25,12 @@ import polars as pl
 
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.history import History, Replay
-from clickloom_featurestore.features.views import TEXT_FEATURES
+from clickloom_featurestore.features.selection import Selection
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.atomic_files import decode_record, encode_record, sync
+from clickloom_featurestore.storage.disk import clone_entries
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.training.sample import Plan, Progress, Sample, replay_rows
 
@@ -40,7 +40,7 @@ _log = logging.getLogger(__name__)
 
 
 class _Stride(msgspec.Struct, frozen=True):
-    """The rows that one move of the checkpoint passed, unlabelled or not."""
+    """The rows sampled during one advance of the checkpoint, labelled or not."""
 
     start_us: int
     stop_us: int
@@ -118,13 +118,16 @@ def _fingerprint(project: Project) -> dict[str, Any]:
     settings = project.settings
     return settings.fingerprint() | {
         "format": [FORMAT, version("clickloom")],
-        "features": [*CounterLayout.of(settings).names, *TEXT_FEATURES],
+        "features": list(Selection.of(settings).names),
         "counters.prior_clicks": settings.counters.prior_clicks,
     }
 
 
 def _digest(log: Log, time_us: int, known: dict[str, int]) -> tuple[int, dict[str, int]]:
-    """A sum over the rows before a moment, so merging files keeps it. A file is read once."""
+    """The sum of the hashes of the rows before a moment, and that of each file wholly before it.
+
+    A sum does not change when files are merged. Files in `known` are not read again.
+    """
     total, whole = 0, {}
     for table in (IMPRESSIONS, CLICKS):
         for segment in log.manifest.table(table).segments:
@@ -189,16 +192,11 @@ def _rows_after(
 def _resumed(history: History, saved: _Checkpoint, draft: Path, *, keep: bool) -> Iterator[Replay]:
     project = history.project
     if saved.strides:
-        shutil.copytree(checkpoint_folder(project) / "cells", draft / "cells", copy_function=_clone)
+        clone_entries(checkpoint_folder(project) / "cells", draft / "cells")
     with history.resume(CounterLayout.of(project.settings), draft / "cells", keep=keep) as replay:
         if replay.now_us != saved.time_us:
             raise ClickloomError("its counters are missing")
         yield replay
-
-
-def _clone(source: str, target: str) -> None:
-    """RocksDB never changes a table file, so a link serves as its copy."""
-    (os.link if source.endswith(".sst") else shutil.copyfile)(source, target)
 
 
 def _load(project: Project, file: str) -> Sample:

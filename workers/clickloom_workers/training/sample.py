@@ -13,7 +13,7 @@ import polars as pl
 
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.history import History, Replay, Replayed
-from clickloom_featurestore.features.views import TEXT_FEATURES
+from clickloom_featurestore.features.selection import Selection
 from clickloom_featurestore.labels import ClickOutage, Labels
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.settings.settings import Settings
@@ -23,10 +23,11 @@ from clickloom_workers.pipeline.click_outages import is_labelled
 
 Progress = Callable[[int, int], None]
 _STRATA = 4
-# Of the room, by `train.positions` and stratum. Weights fitted to the top never see a lower row.
+# Each stratum's share of the sample, by `train.positions`. With "top", few lower rows are needed.
 _SHARES = {"top": (1, 1, 5, 5), "all": (1, 1, 1, 1)}
-_COPIES = 3  # of a row at the peak: the sample, the candidate's part, and the fit's own arrays
-_COUNT_ROWS = 1 << 20
+_COPIES = (
+    3  # of each row at peak memory: the sample, the candidate's part, and the fit's own arrays
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,11 +58,10 @@ class Sample:
 
     @classmethod
     def joined(cls, settings: Settings, parts: Iterable["Sample"]) -> Self:
-        layout = CounterLayout.of(settings)
-        names = layout.names + TEXT_FEATURES
+        only = Selection.of(settings)
         nothing = (
-            np.empty((len(names), 0), np.float32),
-            np.empty((len(layout.fields), 0), np.uint64),
+            np.empty((len(only.names), 0), np.float32),
+            np.empty((len(only.layout.fields), 0), np.uint64),
             *(np.empty(0, kind) for kind in (np.int64, np.int32, np.uint64, bool, np.float64)),
         )
         columns = zip(nothing, *(part.arrays() for part in parts), strict=True)
@@ -74,10 +74,9 @@ class Sample:
 
     @classmethod
     def of_arrays(cls, settings: Settings, arrays: list[Array]) -> Self:
-        layout = CounterLayout.of(settings)
-        values, hashes, times_us, positions, *rest = arrays
-        names = layout.names + TEXT_FEATURES
-        return cls(FeatureRows(names, values, layout.fields, hashes, times_us, positions), *rest)
+        only, (values, hashes, times_us, positions, *rest) = Selection.of(settings), arrays
+        rows = FeatureRows(only.names, values, only.layout.fields, hashes, times_us, positions)
+        return cls(rows, *rest)
 
 
 def _strata(positions: Array, clicked: Array) -> Array:
@@ -110,9 +109,9 @@ class Plan:
         return weighted if wanted.all() else weighted.take(np.flatnonzero(wanted))
 
     def _wanted(self, times_us: Array, ids: Array, strata: Array) -> Array:
-        luck = (ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(11)) / 2**53
+        uniform = (ids * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(11)) / 2**53
         within = (times_us >= self.start_us) & (times_us < self.stop_us)
-        drawn = luck < np.take(self.rates, strata)
+        drawn = uniform < np.take(self.rates, strata)
         return within & drawn & is_labelled(self.unlabelled, times_us)
 
 
@@ -131,9 +130,8 @@ def plan_sample(history: History, labels: Labels, window_us: int) -> Plan:
 
 def plan_since(history: History, labels: Labels, start_us: int) -> Plan:
     counts = np.zeros(_STRATA)
-    for first_us, stop_us in history.slices(_COUNT_ROWS, start_us, labels.closed_us):
-        shown = history.log.between(IMPRESSIONS, first_us, stop_us)
-        rows = history.log.with_labels(shown.select("time_us", "id", "position").collect())
+    for span in history.spans((), start_us, labels.closed_us, columns=["position"]):
+        rows = span.impressions
         labelled = is_labelled(labels.unlabelled, rows["time_us"].to_numpy())
         counts += np.bincount(_strata_of(rows)[labelled], minlength=_STRATA)
     # What a small stratum leaves of its share goes to the others. So clicks are sampled last.
@@ -151,7 +149,7 @@ def plan_since(history: History, labels: Labels, start_us: int) -> Plan:
 def replay_rows(
     history: History, replay: Replay, plan: Plan, on_progress: Progress
 ) -> Iterator[Sample]:
-    """The plan's rows from where the replay stands, a span at a time. Progress is in event time."""
+    """The plan's rows after the replay's time, a span at a time. Progress is in event time."""
     segments = history.log.manifest.table(IMPRESSIONS).segments
     first_us = max(replay.now_us, min((segment.min_us for segment in segments), default=0))
     for part in history.logged_until(replay, plan.stop_us, plan.choose):
@@ -162,7 +160,7 @@ def replay_rows(
 def draw_sample(
     history: History, plan: Plan, on_progress: Progress = lambda done, total: None
 ) -> Sample:
-    """By a replay of the whole log."""
+    """The plan's rows, from a replay of the whole log."""
     settings = history.project.settings
     with history.replay(CounterLayout.of(settings)) as replay:
         return Sample.joined(settings, replay_rows(history, replay, plan, on_progress))

@@ -68,6 +68,6 @@ def _drift(model: ClickModel, sample: Sample) -> dict[str, float]:
     sample = sample.take(alike[:: len(alike) // _DRIFT_ROWS + 1])
     explanation = model.explain(sample.rows)
     moved = np.average(explanation.contributions, axis=1, weights=sample.weights)
-    moved[np.isin(explanation.names, CLOCK)] = 0  # any short stretch is unusual in these
+    moved[np.isin(explanation.names, CLOCK)] = 0  # a short period always has an unusual hour
     most = np.argsort(-np.abs(moved))[:_DRIFT_FEATURES]
     return {explanation.names[at]: round(float(moved[at]), 4) for at in most}
