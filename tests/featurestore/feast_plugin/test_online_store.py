@@ -99,7 +99,7 @@ def test_a_counter_view_opens_neither_matrix_nor_model(copied, shown):
         path.write_bytes(b"damaged")
     store, rows = FeatureStore(str(copied)), keys_of(shown[-1:])
     assert store.get_online_features(COUNT, rows).to_dict()["ad_impressions"][0] > 0
-    with pytest.raises(ClickloomError, match="not a readable embedding"):
+    with pytest.raises(ClickloomError, match=r"\.snapshot is damaged"):
         store.get_online_features(["similarity:cosine_sum"], rows)
 
 

@@ -9,6 +9,7 @@ from clickloom_featurestore.features.history import Replay, open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.log.manifest import write_manifest
 from clickloom_featurestore.log.tables import IMPRESSIONS
+from clickloom_featurestore.storage.checksums import checksum_of
 from clickloom_workers.training.checkpoint import checkpoint_folder, draw_window
 from clickloom_workers.training.sample import draw_sample, plan_sample
 from tests.conftest import new_project
@@ -88,8 +89,10 @@ def rewritten_log(project, events):
     table = manifest.table(IMPRESSIONS)
     first, *others = table.segments
     rows = pl.read_parquet(project.log / first.file).with_columns(user_id=pl.lit("one"))
-    rows.write_parquet(project.log / "rewritten.parquet")
-    table = replace(table, segments=(replace(first, file="rewritten.parquet"), *others))
+    rows.write_parquet(path := project.log / "rewritten.parquet")
+    size = path.stat().st_size
+    rewritten = replace(first, file=path.name, size=size, checksum=checksum_of(path, size))
+    table = replace(table, segments=(rewritten, *others))
     write_manifest(project.log, replace(manifest, tables=manifest.tables | {IMPRESSIONS: table}))
 
 
