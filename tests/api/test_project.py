@@ -83,6 +83,16 @@ def test_history_uses_the_fields_that_it_is_given(project, exported):
     assert impressions(last) == impressions(last.with_columns(advertiser_id=None)) == own != other
 
 
+def test_history_gives_only_the_views_that_are_named(project, exported):
+    logged = exported.tail(20)
+    past = project.history(
+        logged.select(*KEYS, "age", "gender", "interests"), views=["smoothed_coec"]
+    )
+    added = past.columns[7:]
+    assert added and "ad_coec" not in added
+    assert_frame_equal(past[added], logged[added], check_dtypes=False)
+
+
 def test_history_is_feasts(project, exported):
     rows = exported.sample(50, seed=2, shuffle=True).select(*KEYS, "device")
     rows = rows.with_columns(pl.col("timestamp") + timedelta(days=9), pl.col("ad_id").reverse())

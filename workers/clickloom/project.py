@@ -145,7 +145,7 @@ class Project:
         """These rows in their order, each with its features as of its `timestamp`.
 
         Give any of `query`, `user_id` and `ad_id`. `views` names Feast views, such as
-        "query_ad_stats", to compute fewer features. The default includes "prediction".
+        "query_ad_stats" or "prediction". The default is those of the service `click_features`.
         """
         from clickloom.frames import to_polars
         from clickloom_workers.jobs.history import history

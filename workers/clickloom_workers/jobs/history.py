@@ -8,7 +8,7 @@ import polars as pl
 from clickloom_featurestore.catalogue.changes import values_as_of
 from clickloom_featurestore.feast_plugin.historical import past_values
 from clickloom_featurestore.features.selection import KEYS, Selection
-from clickloom_featurestore.features.views import feature_views
+from clickloom_featurestore.features.views import DERIVED_VIEWS, PREDICTION, declared_views
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import CATALOGUE
 from clickloom_featurestore.project import Project
@@ -22,15 +22,18 @@ from clickloom_workers.events.times import AMBIGUOUS, TimeReader
 def history(
     project: Project, rows: pl.DataFrame, views: Collection[str] | None = None
 ) -> pl.DataFrame:
-    """`rows` with the features of these views added, or of all views and the prediction."""
+    """`rows` with the features of these views added, by default those of `click_features`."""
     settings = project.settings
     if "timestamp" not in rows or not set(KEYS) & set(rows.columns):
         raise ClickloomError(
             f"The rows need the column timestamp and at least one of {', '.join(KEYS)}. "
             f"They have: {', '.join(rows.columns)}."
         )
-    known = [*feature_views(settings), "prediction"]
-    views = known if views is None else [views] if isinstance(views, str) else views
+    known = declared_views(settings)
+    if views is None:
+        views = [name for name in known if name not in DERIVED_VIEWS]
+    elif isinstance(views, str):
+        views = [views]
     if unknown := [name for name in views if name not in known]:
         raise ClickloomError(f"{unknown[0]} is not a view. Choose from {', '.join(known)}.")
     selection = Selection.of(settings, views)
@@ -38,9 +41,10 @@ def history(
     times_us = _times_us(rows["timestamp"], settings.input)
     texts |= _completed_ad_fields(project, texts, times_us)
     values = past_values(project, [(selection, texts)], times_us)
-    columns = zip(selection.names, values, strict=True)
-    found = rows.with_columns(pl.Series(*column, nan_to_null=True) for column in columns)
-    return found.cast({"model_version": pl.Int64}) if "prediction" in views else found
+    computed = dict(zip(selection.names, values, strict=True))  # with the views' inputs
+    wanted = dict.fromkeys(name for view in views for name in known[view].features)
+    found = rows.with_columns(pl.Series(name, computed[name], nan_to_null=True) for name in wanted)
+    return found.cast({"model_version": pl.Int64}) if PREDICTION in views else found
 
 
 def _completed_ad_fields(
