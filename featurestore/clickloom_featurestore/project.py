@@ -13,7 +13,7 @@ from clickloom_featurestore.log.manifest import Manifest, read_manifest
 from clickloom_featurestore.settings.loading import load_settings
 from clickloom_featurestore.settings.settings import Settings, differing
 from clickloom_featurestore.storage.damage import REBUILD, DamageError
-from clickloom_featurestore.storage.locks import try_exclusive
+from clickloom_featurestore.storage.locks import is_shared, shared, try_exclusive
 from clickloom_featurestore.storage.swap import finish_swap
 from clickloom_models.errors import ClickloomError
 
@@ -76,7 +76,7 @@ class Project:
     @contextmanager
     def writer_lock(self) -> Iterator[None]:
         self.state.mkdir(exist_ok=True)
-        with try_exclusive(self.state / "writer.lock") as taken:
+        with try_exclusive(self.state / "writer.lock") as taken, shared(self.folder):
             if not taken:
                 raise ClickloomError(
                     f"Another writer (ingest or worker) is running on {self.folder}. "
@@ -87,6 +87,11 @@ class Project:
                 with suppress(PermissionError):  # another's folder, such as a mounted volume
                     self.state.chmod(self.state.stat().st_mode & ~stat.S_IRWXO)
             yield
+
+    def require_no_writer(self) -> None:
+        """Not even one whose state folder has been moved away, which would write into the next."""
+        if is_shared(self.folder):
+            raise ClickloomError(f"A writer is still running on {self.folder}. Stop it first.")
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:

@@ -6,7 +6,7 @@ from pathlib import Path
 from clickloom_models.errors import ClickloomError
 
 REBUILD = "Run `clickloom rebuild` to make it again from the log."
-RESTORE = "Move the state folder away, and `clickloom restore` a backup."
+RESTORE = "Stop any writer, move the state folder away, and `clickloom restore` a backup."
 RESTORE_OR_DROP = f"{RESTORE} With no backup, `clickloom rebuild --allow-loss` goes on without it."
 
 

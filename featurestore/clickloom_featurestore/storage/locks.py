@@ -1,13 +1,14 @@
 """File locks. The system drops them when their process dies, so none is ever stale."""
 
 import fcntl
+import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
 
-def try_lock(file: BinaryIO, kind: int) -> bool:
+def try_lock(file: BinaryIO | int, kind: int) -> bool:
     try:
         fcntl.flock(file, kind | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -15,11 +16,29 @@ def try_lock(file: BinaryIO, kind: int) -> bool:
     return True
 
 
+@contextmanager
+def _opened(path: Path) -> Iterator[int | None]:
+    """A file or a folder, which needs no right to write. None if it does not exist."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
+        yield None
+        return
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
 def is_locked(path: Path) -> bool:
-    """Whether anyone holds the file's exclusive lock."""
-    with suppress(FileNotFoundError), path.open("rb") as file:
-        return not try_lock(file, fcntl.LOCK_SH)
-    return False
+    """Whether anyone holds the exclusive lock."""
+    with _opened(path) as file:
+        return file is not None and not try_lock(file, fcntl.LOCK_SH)
+
+
+def is_shared(path: Path) -> bool:
+    with _opened(path) as file:
+        return file is not None and not try_lock(file, fcntl.LOCK_EX)
 
 
 @contextmanager
@@ -39,8 +58,8 @@ def exclusive(path: Path) -> Iterator[None]:
 
 @contextmanager
 def shared(path: Path) -> Iterator[None]:
-    """It needs no right to write. With no such file, no writer has come to exclude."""
-    with ExitStack() as held:
-        with suppress(FileNotFoundError):
-            fcntl.flock(held.enter_context(path.open("rb")), fcntl.LOCK_SH)
+    """With no such file, there is no writer to exclude."""
+    with _opened(path) as file:
+        if file is not None:
+            fcntl.flock(file, fcntl.LOCK_SH)
         yield

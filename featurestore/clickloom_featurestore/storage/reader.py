@@ -118,7 +118,7 @@ class EntryReader:
             if self._inode and (self._folder / SIGNALS).stat().st_ino != self._inode:
                 raise ClickloomError(
                     f"The state in {self._folder.parent} has been rebuilt or replaced since this "
-                    "process opened it. Restart it."
+                    "process opened it. Open it again, or restart the process."
                 )
         token = self._current().signals.token
         if token and token != self._reported_token and not self._writer_is_alive():

@@ -178,7 +178,7 @@ class Secondary:
         if signals and self._signals and signals.st_ino != self._signals.st_ino:
             raise ClickloomError(
                 f"The state in {self._path.parents[1]} has been rebuilt or replaced since this "
-                "process read its settings. Restart it."
+                "process read its settings. Open it again, or restart the process."
             )
         found = _status(self._path / "IDENTITY")
         return (found.st_ino, found.st_mtime_ns) if found else None

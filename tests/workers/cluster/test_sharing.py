@@ -14,6 +14,7 @@ import polars as pl
 import psutil
 import pytest
 
+from clickloom_featurestore.embedding import snapshots
 from clickloom_featurestore.embedding.feed import MatrixFeed
 from clickloom_featurestore.embedding.matrix import MatrixReader, MatrixWriter
 from clickloom_featurestore.embedding.snapshot_index import list_snapshots
@@ -298,7 +299,7 @@ def test_matrix_is_carried_over_followed_and_taken_over_without_a_row_lost(
         assert time.monotonic() < started_s + 15 and "Traceback" not in host.errors
 
     saved = list_snapshots(store.project.matrix)[-1]
-    cursor, vectors = int(saved.read().arrays["cursor"][0]), saved.vectors()
+    cursor, vectors = int(snapshots.read(saved).arrays["cursor"][0]), snapshots.vectors(saved)
     learned = logged_impressions(store.project).sort("seq").head(cursor)
     assert cursor > 9000 and read_labels(store.project).closed_us > learned["time_us"].max()
     assert vectors.trained_until_us == learned["time_us"].max()

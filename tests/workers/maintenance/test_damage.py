@@ -12,6 +12,7 @@ from polars.testing import assert_frame_equal
 from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.storage.damage import REBUILD, RESTORE, DamageError
 from clickloom_featurestore.storage.signals import UnrecoveredError
+from clickloom_models.errors import ClickloomError
 from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.export import export
 from clickloom_workers.jobs.ingest import ingest
@@ -245,3 +246,27 @@ def test_rebuilt_catalogue_still_takes_undated_changes(make_project, tmp_path):
     ingest_title(3, "third")
     export(project, tmp_path / "rows.parquet")
     assert list(pl.read_parquet(tmp_path / "rows.parquet")["title"]) == ["first", "second", "third"]
+
+
+def test_missing_registry_is_damage_that_no_backup_takes_in(case, tmp_path):
+    shutil.rmtree((project := case.copy(tmp_path)).models)
+    with pytest.raises(DamageError, match="models is damaged"):
+        backup(project, tmp_path / "vault")
+    rebuild(project)
+    assert not verify(project) and lookup(project, case.asked[0]).model_version
+
+
+def test_restore_is_refused_while_the_writer_of_the_moved_state_runs(case, tmp_path):
+    with (project := case.copy(tmp_path)).writer_lock():
+        project.state.rename(tmp_path / "moved away")
+        with pytest.raises(ClickloomError, match="still running"):
+            restore(project, case.target)
+
+
+def test_damaged_index_does_not_let_another_project_replace_the_backup(case, month, tmp_path):
+    harm(
+        (target := shutil.copytree(case.target, tmp_path / "t")) / INDEX, "zeroed", random.Random()
+    )
+    ingest(other := new_project(tmp_path / "other"), [write_lines(tmp_path / "few", month[:9])])
+    with pytest.raises(ClickloomError, match="no file in common"):
+        backup(other, target)

@@ -84,7 +84,8 @@ def test_busy_log_that_ends_before_its_last_clicks_is_no_outage(make_project):
 def test_running_worker_is_judged_on_its_present(healthy, beat, age_s, expected):
     vitals = read_vitals(healthy)
     worker = Heartbeat(**{"time_s": vitals.now_s, "state": "running"} | beat)
-    vitals = replace(vitals, worker=worker, newest_us=int((vitals.now_s - age_s) * 1e6))
+    newest_us = int((vitals.now_s - age_s) * 1e6)
+    vitals = replace(vitals, worker=worker, newest_us=newest_us, last_read_us=newest_us)
     assert unwell(run_checks(vitals)) == expected
 
 
@@ -101,7 +102,7 @@ def test_damaged_registry_is_a_problem_and_the_counts_still_show(healthy, tmp_pa
     content = (project.models / file).read_bytes()
     (project.models / file).write_bytes(content[:20] + bytes(200) + content[220:])
     found = status(project)
-    assert unwell(found["checks"]) == {"model": "problem"} and found["impressions"] > 0
+    assert unwell(found["checks"])["state"] == "problem" and found["impressions"] > 0
 
 
 def test_watch_shows_a_change_and_stops_cleanly(healthy, tmp_path):

@@ -155,7 +155,7 @@ def test_stray_timestamp_does_not_empty_the_window(whole, events, tmp_path):
     )
     feed(project, stray)
     result = train(project)
-    assert result.published and result.rows + result.held_out_rows == 24_001
+    assert result.published and result.rows + result.held_out_rows == 24_000
 
 
 def holds(project, user):

@@ -53,6 +53,8 @@ def backup(project: Project, target: Path | str) -> Copied:
         stop = manifest.table(IMPRESSIONS).stop
         earlier = previous.files if previous else ()
         entries, copied_bytes = _entries(copy.state, earlier), 0
+        if previous is None and store.has_index():
+            _require_common_file(store, entries)
         wanted = {entry.digest for entry in entries} & {entry.digest for entry in earlier}
         stored = set(filter(store.get, wanted))
         for entry in entries:
@@ -79,6 +81,7 @@ def backup(project: Project, target: Path | str) -> Copied:
 
 def restore(project: Project, source: Path | str) -> Copied:
     """Fill a project that has no state. It takes the writer lock, and is all or nothing."""
+    project.require_no_writer()
     with project.writer_lock(), project.scratch() as scratch:
         if read_manifest(project.log).tables or any(project.models.glob("*/model.npz")):
             raise ClickloomError(
@@ -109,6 +112,15 @@ def _sound_index(store: BackupStore) -> Index | None:
     with suppress(DamageError):
         return store.index()
     return None
+
+
+def _require_common_file(store: BackupStore, entries: tuple[Entry, ...]) -> None:
+    """With its index damaged, only that can tell that a backup is this project's."""
+    if not {entry.digest for entry in entries if entry.size > 1024} & store.sizes().keys():
+        raise ClickloomError(
+            f"The backup in {store.name} has a damaged index, and no file in common with this "
+            "project. Choose another place, or delete that backup first."
+        )
 
 
 def _require_successor(log: Log, previous: Index, place: str) -> None:

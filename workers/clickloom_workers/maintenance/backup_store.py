@@ -72,11 +72,13 @@ class BackupStore:
         self._root = root.rstrip("/")
         self.folder = Path(root) if isinstance(self._store, fs.LocalFileSystem) else None
 
+    def has_index(self) -> bool:
+        return self._store.get_file_info(f"{self._root}/{INDEX}").is_file
+
     def index(self) -> Index | None:
-        path = f"{self._root}/{INDEX}"
-        if not self._store.get_file_info(path).is_file:
+        if not self.has_index():
             return None
-        with self._store.open_input_stream(path, None) as file:
+        with self._store.open_input_stream(f"{self._root}/{INDEX}", None) as file:
             text = file.read()
         return decode_record(text, Index, FORMAT, f"{self.name}/{INDEX}", _REMEDY)
 

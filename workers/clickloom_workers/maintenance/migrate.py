@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.labels import FORMAT_1_FILE, read_labels
 from clickloom_featurestore.log.manifest import FORMAT_VERSION, EventCounts
+from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.stream_time import StreamClock
 from clickloom_featurestore.log.tables import (
@@ -41,10 +42,13 @@ def migrate(project: Project) -> None:
 
 
 def recover(project: Project) -> None:
-    """Bring every store up to the log, as a starting writer does, with no shared memory."""
+    """Bring the stores and the matrix up to the log, as a writer would, with no shared memory."""
     migrate(project)
     with ExitStack() as resources:
-        Pipeline(project, resources, 1, Embed).settle()
+        embed = Embed(project, resources)
+        Pipeline(project, resources, 1, lambda *_: embed).settle()
+        with open_log(project.log) as log:
+            embed.learn(log, log.manifest.labels)
 
 
 def migrate_log(project: Project, writer: LogWriter) -> None:

@@ -17,7 +17,7 @@ from clickloom_featurestore.catalogue.writer import CatalogueWriter
 from clickloom_featurestore.embedding.snapshot_index import stored_snapshots
 from clickloom_featurestore.features.history import History
 from clickloom_featurestore.log.manifest import Labels, Manifest, read_manifest
-from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
+from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.stream_time import StreamClock
 from clickloom_featurestore.log.tables import (
@@ -93,10 +93,7 @@ def rebuild(
         embedding = _rebuild_log(copy, old, embedding, on_progress)
         recount(copy, copy.counters, on_progress)
         recover(copy)
-        if any(path.is_relative_to(project.matrix) for path in damaged):
-            with ExitStack() as learning, open_log(copy.log) as log:
-                Embed(copy, learning).learn(log, log.manifest.labels)
-        elif not embedding:
+        if not (embedding or any(path.is_relative_to(project.matrix) for path in damaged)):
             shutil.rmtree(copy.matrix)
         fits = not embedding and _only_adds(old, settings)
         is_damaged = any(path.is_relative_to(project.models) for path in damaged)
@@ -153,6 +150,7 @@ def _rebuild_models(
     """Train a new model if the live one no longer `fits` the features, or was damaged."""
     registry = Registry(copy.models)
     if is_damaged:
+        copy.models.mkdir(exist_ok=True)
         registry.repair()
     elif fits or not registry.live_version():
         shutil.rmtree(copy.models, ignore_errors=True)

@@ -53,6 +53,7 @@ from clickloom_featurestore.storage.signals import (
     shared_folder,
 )
 from clickloom_featurestore.storage.swap import finish_swap
+from clickloom_workers.training.health import read_health
 
 Fault = DamageError | UnrecoveredError
 # Small files that their writers start afresh. Only the trainer's record is worth a backup.
@@ -89,7 +90,7 @@ def verify(project: Project, most_bytes: float = math.inf) -> list[Fault]:
         groups = [_log_parts(project, manifest), _matrix_parts(project), _records(project)]
         groups += _stores(project, manifest, opens=most_bytes > 0) if manifest.tables else []
         faults = [fault for group in groups for fault in _faults(list(group), most_bytes)]
-    return [*faults, *Registry(project.models).damage()]
+        return [*faults, *_registry_damage(project)]
 
 
 def require_sound(project: Project) -> None:
@@ -97,6 +98,13 @@ def require_sound(project: Project) -> None:
     for fault in verify(project):
         if isinstance(fault, DamageError):
             raise fault
+
+
+def _registry_damage(project: Project) -> list[DamageError]:
+    has_published = any(run.result and run.result.published for run in read_health(project).runs)
+    if has_published and not project.models.exists():
+        return [DamageError(project.models, "it is missing", REBUILD)]
+    return Registry(project.models).damage()
 
 
 def _faults(parts: list[_Part], most_bytes: float) -> Iterator[Fault]:

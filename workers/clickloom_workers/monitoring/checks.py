@@ -17,6 +17,7 @@ _Finding = tuple[Level, str]
 _STALE_S, _UNTRAINED_S = 600, 2 * 86_400
 _LEAST_JOINED, _MOST_REJECTED, _MOST_MISCALIBRATED = 0.9, 0.01, 0.25
 _LEAST_CLICKS = 50  # for a join rate to mean anything
+_FAR_BEHIND_US = 30 * 86_400_000_000
 _LEAST_FREE_BYTES = 1 << 30
 _HANGING_S = 600  # twice the most that cluster.timeout can be
 
@@ -132,6 +133,12 @@ def _events(vitals: Vitals) -> _Finding:
         return "warning", (
             f"{newest}Some are stamped later, up to {moment(vitals.latest_stamp_us)}, and count "
             "once the stream gets there. Check the clock that stamped them, and input.time_zone."
+        )
+    if vitals.last_read_us < vitals.newest_us - _FAR_BEHIND_US:
+        return "warning", (
+            f"The newest is from {moment(vitals.newest_us)}, but those read last end at "
+            f"{moment(vitals.last_read_us)}. If the later ones have wrong timestamps, raise "
+            "input.max_outliers and run `clickloom rebuild`."
         )
     if not _is_running(vitals):
         return "ok", f"The newest is from {moment(vitals.newest_us)}."

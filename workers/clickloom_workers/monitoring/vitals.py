@@ -21,6 +21,7 @@ class Vitals(msgspec.Struct, frozen=True, kw_only=True):
     event_counts: EventCounts
     newest_us: int  # the stream's time
     latest_stamp_us: int  # of any impression, even an outlier
+    last_read_us: int  # the newest stamp in the log's last file
     labels: Labels
     outage: ClickOutage | None
     worker: Heartbeat | None
@@ -41,11 +42,13 @@ def read_vitals(project: Project, most_bytes: int = 0) -> Vitals:
     with suppress(ClickloomError):
         version, pinned = registry.live_version(), registry.pinned()
         card = None if version is None else registry.card(version)
+    stamps_us = [each.max_us for each in manifest.table(IMPRESSIONS).segments] or [0]
     return Vitals(
         now_s=now_s,
         event_counts=manifest.event_counts,
         newest_us=manifest.newest_us,
-        latest_stamp_us=max((s.max_us for s in manifest.table(IMPRESSIONS).segments), default=0),
+        latest_stamp_us=max(stamps_us),
+        last_read_us=stamps_us[-1],
         labels=labels,
         outage=click_outage(labels, manifest),
         worker=read_heartbeat(project, now_s),
