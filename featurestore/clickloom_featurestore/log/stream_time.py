@@ -12,13 +12,14 @@ import numpy as np
 
 from clickloom_featurestore.log.manifest import CLICKS, END_OF_TIME_US, IMPRESSIONS, Manifest
 from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.settings.input import InputSettings
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_featurestore.storage.keys import hash_column
 from clickloom_models.jit import Array
 
 HOUR_US = 3_600_000_000
 _TOP_POSITIONS = 10  # only these are traffic, so that one long page cannot pass for many
-_ONE_IN, _FEW = 50, 100  # outliers are at most one impression in 50, and 100 in a quiet stream
+_ONE_IN = 50  # outliers are at most one impression in this many
 _RUNS = 1000
 _RECOUNT_IMPRESSIONS = 100_000
 _ONE_USER_SHARE = 10  # an hour in which only one user is seen counts for a tenth of its traffic
@@ -40,18 +41,19 @@ def usual_traffic(traffic: Array) -> int:
     return int(sizes[np.searchsorted(sizes.cumsum(), sizes.sum() / 2)]) if len(sizes) else 0
 
 
-def count_before_outliers(starts_us: Array, traffic: Array, max_gap_us: int) -> int:
+def count_before_outliers(starts_us: Array, traffic: Array, settings: InputSettings) -> int:
     """Of these rising periods of time, how many come before the first that holds outliers."""
     count = int(np.searchsorted(starts_us, latest_believable_us(), side="right"))
     totals = traffic[:count].cumsum()
-    if not (max_gap_us and count and totals[-1] >= _ONE_IN):
+    if not (settings.max_gap.us and count and totals[-1] >= _ONE_IN):
         return count
-    few = int(min(totals[-1] // _ONE_IN, max(_FEW, usual_traffic(traffic[:count]) // 4)))
+    most = max(settings.max_outliers, usual_traffic(traffic[:count]) // 4)
+    few = min(int(totals[-1]) // _ONE_IN, most)
     # Where the log would end without its newest few impressions, without twice as many, and so on.
     ends_us = starts_us[np.searchsorted(totals, np.arange(totals[-1] - few, 0, -few)[:_RUNS])]
     # A stream that pauses each night may pause again. The two longest pauses may be accidents.
     slow_us = np.sort(-np.diff(ends_us))[-3]
-    latest_us = ends_us[0] + max(max_gap_us, 3 * slow_us)
+    latest_us = ends_us[0] + max(settings.max_gap.us, 3 * slow_us)
     return int(np.searchsorted(starts_us[:count], latest_us, side="right"))
 
 
@@ -69,7 +71,7 @@ class StreamClock:
     """Knows the log's traffic by the hour. The writer tells it of each row that it adds."""
 
     def __init__(self, manifest: Manifest, settings: Settings) -> None:
-        self._max_gap_us = settings.input.max_gap.us
+        self._settings = settings.input
         self._hours = np.frombuffer(manifest.hours, _HOUR).copy()
         self._take_time(manifest.newest_us, is_fixed=True)
 
@@ -115,7 +117,7 @@ class StreamClock:
         if 2 * traffic[is_one_user].sum() < traffic.sum():
             traffic = np.where(is_one_user, -(-traffic // _ONE_USER_SHARE), traffic)
         starts_us = hours["hour"] * HOUR_US
-        count = 0 if is_fixed else count_before_outliers(starts_us, traffic, self._max_gap_us)
+        count = 0 if is_fixed else count_before_outliers(starts_us, traffic, self._settings)
         past = hours[: max(count, np.searchsorted(hours["shown_us"], earliest_us, side="right"))]
         clicks_us = past["clicked_us"][past["clicked_us"] <= latest_believable_us()]
         self.shown_us = int(past["shown_us"].max(initial=0))  # the newest impression's time

@@ -49,6 +49,9 @@ class InputSettings(Section, frozen=True):
         Duration,
         Meta(description='Impressions this far past the rest are outliers, if few; or "none"'),
     ] = Duration("6h")
+    max_outliers: Annotated[
+        int, Meta(ge=1, description="How many impressions past `max_gap` still count as few")
+    ] = 100
 
     def __post_init__(self) -> None:
         try:

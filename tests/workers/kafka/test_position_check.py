@@ -33,6 +33,12 @@ def test_burst_of_records_at_position_0_does_not_stop_a_new_worker(stream):
     )
 
 
+def test_long_burst_between_good_records_does_not_stop_a_worker(broker, tmp_path):
+    stream = Stream(broker, tmp_path, partitions=1)
+    stream.send(pages(range(90), top=1) + zeros(600) + pages(range(90, 180), top=1))
+    assert run_worker(stream.project, Event(), until_caught_up=True).impressions == 180
+
+
 def test_burst_that_ends_the_topic_or_a_steady_few_do_not_stop_a_worker(broker, tmp_path):
     stream = Stream(broker, tmp_path)
     stream.send(zeros(25))

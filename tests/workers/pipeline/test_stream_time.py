@@ -19,7 +19,7 @@ from clickloom_workers.maintenance.rebuild import rebuild
 from clickloom_workers.pipeline.pipeline import open_pipeline
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
-from tests.conftest import clickloom, read_events, write_lines
+from tests.conftest import clickloom, new_project, read_events, write_lines
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.reference import Reference, time_us
 from tests.verify import assert_counters_match, assert_history_matches, logged_impressions
@@ -220,3 +220,15 @@ def test_forgetting_the_user_of_an_outlier_takes_nothing_from_others(month, make
     feed(project := make_project(), month, stamped(month, now_ms(), user_id="gone"))
     assert forget(project, ["gone"]).impressions == 1
     assert_counters_match(project, Reference(month, project.settings), sample=3000)
+
+
+def test_too_many_wrong_stamps_are_named_and_can_be_made_outliers(make_project, tmp_path):
+    write_events(Market(9000, seed=4), path := tmp_path / "events.jsonl")
+    events = read_events(path)
+    wrong = stamped(events, *(now_ms() - second * 1000 for second in range(150)), user_id=None)
+    project = make_project()
+    ingest(project, [write_lines(tmp_path / "first.jsonl", events[:8000] + wrong)])
+    ingest(project, [write_lines(tmp_path / "rest.jsonl", events[8000:])])
+    assert any("input.max_outliers" in check.message for check in status(project)["checks"])
+    rebuild(project := new_project(project.folder, {"input.max_outliers": 200}))
+    assert_counters_match(project, Reference(events, project.settings))

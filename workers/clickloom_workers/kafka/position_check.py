@@ -23,8 +23,7 @@ _LOWER_SCORE = 1 / 256  # what other positions take away, since a stream may hav
 _CERTAIN_SCORE = 100
 # The score that stops the worker when no more evidence comes, by the assumed top position.
 _LIKELY_SCORE = {1: 5, 0: 20}
-# In an unbroken run of zeros these do not count: it is one burst of bad records.
-_BURST = range(3, 500)
+_COUNTED_IN_RUN = 2  # an unbroken run of zeros is one burst of bad records, however long it is
 
 
 class PositionCheck:
@@ -68,7 +67,7 @@ class PositionCheck:
             if self._score >= _CERTAIN_SCORE:
                 return
             self._zeros_in_run = 0 if position else self._zeros_in_run + 1
-            if position == 0 and self._zeros_in_run not in _BURST:
+            if position == 0 and self._zeros_in_run <= _COUNTED_IN_RUN:
                 self._score += _ZERO_SCORE
             elif position:
                 self._score = max(self._score - (1 if position == 1 else _LOWER_SCORE), 0)

@@ -75,7 +75,7 @@ def _reviewed(horizon: Horizon, settings: Settings) -> Horizon:
     traffic = {step: n for step, n in horizon.traffic.items() if (step + 1) * step_us > time_us}
     if len(traffic) >= STEPS + _SPARE_STEPS:
         steps, counts = np.array(sorted(traffic.items())).T
-        past = count_before_outliers(steps * step_us, counts, settings.input.max_gap.us)
+        past = count_before_outliers(steps * step_us, counts, settings.input)
         busy = steps[:past][counts[:past] * _QUIET >= usual_traffic(counts[:past])].tolist()
         if len(busy) >= STEPS + _SPARE_STEPS:
             margin_us = settings.join.window.us + settings.join.skew.us
