@@ -3,7 +3,7 @@
 from itertools import groupby
 from pathlib import Path
 
-from clickloom_featurestore.features.views import feature_views
+from clickloom_featurestore.features.views import COMPUTED_VIEWS, DERIVED_VIEWS, declared_views
 from clickloom_featurestore.settings.loading import known_settings, make_settings
 from clickloom_workers.jobs.init import describe
 
@@ -48,6 +48,46 @@ user_query_url = []
 ```
 """
 
+_DERIVED = """\
+## Smoothed COECs and exposures
+
+The click model derives these from the counters. Feast serves them, online and in history, so that
+your own model can use them too. `export --predict` has the same values.
+
+| Feature | Is |
+|---|---|
+| `<family>_smoothed_coec` | (clicks + k * parent's COEC) / (expected clicks + k) |
+| `<family>_exposure` | Expected clicks per impression, which tells how high the ads stood |
+
+`model.parents` names each family's parent, whose own COEC is smoothed first, and k is
+`model.parent_clicks`. An unseen key takes its parent's value.
+
+Both are computed in single precision, with the settings that the live model was trained with. A
+feature that this model lacks is null, as when its training rows never had the family's field. With
+no model, the current settings apply. `preset = "paper"` has neither view.
+"""
+
+_ADDING = """\
+## Adding a feature in code
+
+Declare a `View` in `COMPUTED_VIEWS`, in `featurestore/clickloom_featurestore/features/views.py`:
+
+```py
+def _ad_ctr(reader: Reader, features: Features) -> Array:
+    return (features.column("ad_clicks") / features.column("ad_impressions"))[None]
+
+
+View("ad_rates", "The ad's raw click rate", ("ad_ctr",), _ad_ctr, inputs=("ad_stats",))
+```
+
+The function returns an array of [feature, row], with NaN for null. `inputs` names the earlier views
+that it reads. `fields` names the fields that it reads, as `reader.hashes`, `reader.texts` or
+`reader.urls`. The view's Feast keys follow from those two.
+
+The feature is then in `lookup`, `/score`, history and `export`. Feast has it after `feast apply`,
+and the model after the next `clickloom train`.
+"""
+
 
 def _table(header: tuple[str, ...], rows: list[tuple[str, ...]]) -> str:
     lines = [f"| {' | '.join(header)} |", "|---" * len(header) + "|"]
@@ -73,8 +113,8 @@ def features_page() -> str:
         (f"`{name}`", _code(family.fields), str(family.half_life))
         for name, family in settings.families.items()
     ]
-    views = feature_views(settings)
-    others = [(f"`{view}`", _code(views[view])) for view in ("similarity", "lexical")]
+    others = [(f"`{view.name}`", _code(view.features)) for view in COMPUTED_VIEWS]
+    derived = [(f"`{n}`", _code(declared_views(settings)[n].features)) for n in DERIVED_VIEWS]
     others.append(("`text_similarity`", "The similarities, prefixed `text_`, for any text"))
     others.append(("`prediction`", "`click_probability` at the top position, `model_version`"))
     return "\n".join(
@@ -85,6 +125,9 @@ def features_page() -> str:
             _table(("View", "Features"), others),
             "[Embeddings](embeddings.md) defines the text features, and [the model](model.md) what "
             "it derives from all of these.\n",
+            _DERIVED,
+            _table(("View", "Features"), derived),
+            _ADDING,
         ]
     )
 

@@ -11,7 +11,8 @@ from clickloom_models.jit import Array, inline_kernel, kernel
 FIELD_ENTRY = entry_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
 _VARIED, _UNDATED = 1, 2  # in `spare`: another value has been seen; `time_us` is an arrival
 AD_SALT, USER_SALT = np.uint64(0xAD), np.uint64(0x05E2)
-# What a value was. A new one may also be OUTDATED by the entry, or a REVISION that has no date.
+# What `observe` found. A NEW value may also be OUTDATED (older than the entry) or a REVISION (an
+# undated change). A missing one is FILLED, or FILLED_FROM_LATER by an entry newer than the event.
 NEW, OUTDATED, REVISION, FILLED, FILLED_FROM_LATER = 1, 2, 4, 8, 16
 
 
@@ -42,7 +43,7 @@ def observe(
     arrivals_us: Array,
     values: Array,
 ) -> tuple[Array, Array]:
-    """Learn the given `values[field, event]`, fill in the rest, and say which was which.
+    """Store the given `values[field, event]`, fill in the missing ones, and flag each.
 
     The second result has the entry that an OUTDATED value met. A value with no date is older than
     any with one. Among such values, each but the first holds from its arrival.

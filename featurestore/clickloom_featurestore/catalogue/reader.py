@@ -45,12 +45,12 @@ class CatalogueReader:
         return pool.get(hashes)
 
     def _fetch(self, keys: list[bytes]) -> list[bytes | None]:
-        """A text is written just after its entry, and with no signal, so a miss asks again."""
+        """The writer stores a text just after the entry that names it, so a miss is retried."""
         wanted, deadline = sorted(set(keys) - {POSITION_KEY}), time.monotonic() + _PATIENCE_SECONDS
         texts, pause_s = self._database.get(wanted, self._last_miss), 0.0
         while None in texts:
             if time.monotonic() > deadline:
-                open_read_only(self._path)  # which names a damaged file
+                open_read_only(self._path)  # raises if a file is damaged
                 raise UnrecoveredError(self._path)
             time.sleep(pause_s)
             self._last_miss, pause_s = object(), 0.002

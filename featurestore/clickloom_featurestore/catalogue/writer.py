@@ -68,8 +68,8 @@ class CatalogueWriter:
         The times are the newest impression's before and after these events, outliers aside.
         """
         stamps_us, is_shown = events["time_us"].to_numpy(), events["position"].to_numpy() > 0
-        # An undated change holds from just after the newest impression so far. So does what an
-        # outlier says, or no later change could replace it.
+        # An undated change holds from just after the newest impression so far. So does a
+        # timestamp outlier's, or no later change could replace it.
         is_outlier = is_shown & (stamps_us > after_us)
         newest_us = np.maximum.accumulate(stamps_us * (is_shown & ~is_outlier))
         newest_us = np.maximum(newest_us, min(before_us, after_us))
@@ -132,7 +132,11 @@ class CatalogueWriter:
         return [part.reshape(each.shape) for part, each in zip(parts, keys, strict=True)]
 
     def _restated(self, ads: pl.Series, entries: Array) -> pl.DataFrame:
-        """The log lacks a value's later sightings, so a late change would seem to outlast it."""
+        """Changes that log these entries again, at the newest time that each was seen.
+
+        The log has only a value's first sighting, so an older change that arrives late would
+        otherwise seem to replace it.
+        """
         texts = self._texts.get(entries["value"].copy())
         fields, undated = entries["slot"].astype(np.int64), np.zeros(len(entries), bool)
         rows = _changes(entries["time_us"].copy(), ads, fields, texts, undated)

@@ -95,7 +95,7 @@ class MatrixWriter:
         self._saved_at, self._unsaved = time.monotonic(), not saved and len(self.model) > 0
 
     def rewind(self, time_us: int) -> None:
-        """Unlearn what came after this moment, by starting again from a snapshot before it."""
+        """Discard the training after this moment, by restoring an earlier snapshot."""
         later = [each for each in list_snapshots(self._folder) if each.trained_until_us > time_us]
         update_index(self._folder, dropped=later)
         with self._file:
@@ -216,6 +216,6 @@ class MatrixReader:
         """The newest snapshot trained only on impressions strictly before the time, if any."""
         for snapshot in reversed(list_snapshots(self._folder)):
             if snapshot.trained_until_us < time_us:
-                with suppress(FileNotFoundError):  # the writer has just thinned it out
+                with suppress(FileNotFoundError):  # the writer has just deleted it
                     return snapshots.vectors(snapshot)
         return None

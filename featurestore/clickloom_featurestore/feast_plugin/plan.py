@@ -66,7 +66,7 @@ class Plan:
         self._requested: Requested = rest[0]
         self.own = [each for each in self._requested if is_ours(each[0])]
         self.others = [each for each in self._requested if not is_ours(each[0])]
-        if self.own:  # other views are served even where clickloom's folder is out of reach
+        if self.own:  # a request for other views alone must not need clickloom's folder
             self.passes = Passes.of(settings(), self.own, full_names)
         self._types = OnlineStore._build_feature_types(self._requested)
         self._key_names = frozenset((*self._join_keys, *self._key_of_entity))

@@ -73,6 +73,7 @@ def feast_objects(settings: Settings) -> dict[str, Any]:
         )
         for name, view in project_views(settings).items()
     ]
+    # The derived views are left out, so that models served from the service keep their columns.
     service = FeatureService(
         name="click_features",
         features=[view for view in views if view.name not in (TEXT_VIEW, *DERIVED_VIEWS)],

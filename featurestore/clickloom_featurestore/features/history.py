@@ -248,7 +248,7 @@ class History:
 
 @contextmanager
 def open_history(project: Project) -> Iterator[History]:
-    """History up to the latest commit. A writer may carry on beside it."""
+    """History up to the latest commit. A writer may run at the same time."""
     project.manifest()
     with open_log(project.log) as log:
         yield History(project, log)

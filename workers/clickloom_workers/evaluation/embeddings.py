@@ -17,11 +17,11 @@ _SEARCH_ROWS = 500_000
 @dataclass(frozen=True, slots=True)
 class WeightTrial:
     negative_weight: float
-    auc: float  # of `sigmoid_sum` alone, the mean of two flushes
+    auc: float  # of `sigmoid_sum` alone, the mean of two folds
 
 
 def train_methods(split: Split, options: EmbeddingOptions) -> dict[str, Embedding]:
-    """Given vectors serve as they are, and as the start of the configured method alone."""
+    """Given vectors are evaluated unchanged, and also initialize the configured method."""
     models: dict[str, Embedding] = {}
     for method in _METHODS:
         vectors = options.vectors if method in ("pretrained", options.method) else ""
@@ -35,7 +35,7 @@ def train_methods(split: Split, options: EmbeddingOptions) -> dict[str, Embeddin
 
 
 def try_negative_weights(split: Split, options: EmbeddingOptions) -> list[WeightTrial]:
-    """Two-flush cross-validation on a sample of the first half, as in section 5 of Lee and Hu."""
+    """Two-fold cross-validation on a sample of the first half, as in section 5 of Lee and Hu."""
     from clickloom_models.embedding.transformer import search_negative_weight
 
     every = split.history.log.manifest.event_counts.impressions // 2 // _SEARCH_ROWS + 1

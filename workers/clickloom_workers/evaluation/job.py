@@ -59,7 +59,7 @@ def evaluate(
     groups: bool = True,
     on_progress: Progress = lambda done, total: None,
 ) -> Evaluation:
-    """Changes nothing, and a writer may carry on beside it.
+    """Evaluate the log. It changes no state, so a writer may run at the same time.
 
     With `search`, the joint methods take the best cross-validated weight on negatives.
     """

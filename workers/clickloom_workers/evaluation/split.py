@@ -20,7 +20,7 @@ from clickloom_workers.pipeline.click_outages import is_labelled
 from clickloom_workers.training.sample import Sample, plan_since
 
 _LEAST_CLICKS = 10
-_TIMES = 1 << 18  # that the cuts are estimated from
+_TIMES = 1 << 18  # the timestamps sampled to place the cuts
 _COLUMNS = ("position", "query", "title", "description")
 
 
@@ -56,7 +56,7 @@ class Split:
         return cls(history, labels, train_us, test_us)
 
     def first_half(self) -> Iterator[pl.DataFrame]:
-        """Its texts and `clicked`, in time order, a batch at a time."""
+        """The first half's texts and `clicked`, in time order, a batch at a time."""
         for span in self.history.spans((), 0, self.train_us, columns=_COLUMNS):
             batch = span.impressions
             batch = batch.filter(is_labelled(self.labels.unlabelled, batch["time_us"].to_numpy()))
