@@ -13,7 +13,7 @@ from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.settings.loading import make_settings
 from clickloom_models.strings import Strings
-from clickloom_models.text.tokens import TextColumn
+from clickloom_models.text.tokens import FIRST_TOKEN, TextColumn
 from clickloom_workers.jobs.export import export_frames
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.lookup import lookup
@@ -32,9 +32,13 @@ def entity_rows(exported):
     return exported.select(keys, event_timestamp="timestamp").to_pandas()
 
 
+def word_counts(column):
+    return np.diff(column.words.bounds[:, FIRST_TOKEN])[column.words.text_of]
+
+
 def impressions_per_word(reader, features):
     """Reads both a counter and a text."""
-    words = [len(reader.texts.title.spell(row)) for row in range(len(reader.texts))]
+    words = word_counts(reader.texts.title)
     return features.column("ad_impressions")[None] / np.maximum(words, 1)
 
 
@@ -53,8 +57,8 @@ def test_a_feature_declared_once_has_one_value_on_every_path(
 
     found = lookup(project, keys).features
     value = found[name]
-    words = TextColumn.of(Strings.of([shown[-1]["title"]])).spell(0)
-    assert value == found["ad_impressions"] / len(words) > 0
+    (words,) = word_counts(TextColumn.of(Strings.of([shown[-1]["title"]])))
+    assert value == found["ad_impressions"] / words > 0
     assert store.get_online_features([ref], [keys]).to_dict()[name] == [value]
     request = {"query": keys["query"], "ads": [keys["ad_id"]], "features": True}
     with TestClient(create_app(project, ServeOptions()), "http://127.0.0.1") as client:
