@@ -73,16 +73,16 @@ _ADDING = """\
 Declare a `View` in `COMPUTED_VIEWS`, in `featurestore/clickloom_featurestore/features/views.py`:
 
 ```py
-def _ad_ctr(reader: Reader, features: Features) -> Array:
+def _ad_ctr(inputs: Inputs, features: Features) -> Array:
     return (features.column("ad_clicks") / features.column("ad_impressions"))[None]
 
 
-View("ad_rates", "The ad's raw click rate", ("ad_ctr",), _ad_ctr, inputs=("ad_stats",))
+View("ad_rates", "The ad's raw click rate", ("ad_ctr",), _ad_ctr, needs=("ad_stats",))
 ```
 
-The function returns an array of [feature, row], with NaN for null. `inputs` names the earlier views
-that it reads. `fields` names the fields that it reads, as `reader.hashes`, `reader.texts` or
-`reader.urls`. The view's Feast keys follow from those two.
+The function returns an array of [feature, row], with NaN for null. `needs` names the earlier views
+that it reads. `fields` names the fields that it reads, as `features.hashes`, `inputs.texts` or
+`inputs.urls`. The view's Feast keys follow from those two.
 
 The feature is then in `lookup`, `/score`, history and `export`. Feast has it after `feast apply`,
 and the model after the next `clickloom train`.

@@ -1,9 +1,10 @@
 """The one place where features are put together, for lookups, history, export and training.
 
-A reader supplies what is stored, as of the rows' time. `views.py` declares what to compute from it.
+A reader, online or historical, supplies the counters and the other inputs as of the rows' time.
+`views.py` declares what is computed from them.
 """
 
-from typing import TYPE_CHECKING, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -38,36 +39,19 @@ class Features(NamedTuple):
         )
 
 
-class Reader(Protocol):
-    """Some rows, and the stored state as of their time. `online.py` and `history.py` have one."""
+class Inputs(NamedTuple):
+    """What a reader finds besides counters. What the selected views do not need is left missing."""
 
-    hashes: Array  # uint64 [field, row], completed from the catalogue
-    positions: Array
-    texts: AdTexts  # with `urls`, present only if a selected view lists a text among its fields
+    texts: AdTexts
     urls: TextColumn
-
-    def read_counters(self, out: Array) -> Array:
-        """Fill the first features of `out[feature, row]`, and return each row's time."""
-
-    def similarities(self) -> Array:
-        """[feature, row], from an embedding that has not learned from the rows' future."""
-
-    def scoring_model(self) -> VersionedModel | None:
-        """The model that predicts these rows."""
-
-    def live_model(self) -> VersionedModel | None:
-        """The model that is served today."""
+    similarities: Array  # [feature, row], from an embedding that has not seen the rows' future
+    scoring_model: VersionedModel | None  # the model that predicts these rows
+    live_model: VersionedModel | None  # the model that is served today
 
 
-def assemble(only: "Selection", reader: Reader) -> Features:
-    """The counters' features, then each computed view in the order of its declaration."""
-    values = np.empty((len(only.names), len(reader.positions)))
-    times_us = reader.read_counters(values)
-    features = Features(
-        only.names, values, only.layout.fields, reader.hashes, times_us, reader.positions
-    )
-    if only.computed:
-        values[len(only.layout.names) :] = np.nan  # a view may copy all of `values`
-        for compute, place in only.computed.values():
-            values[place] = compute(reader, features)
+def assemble(only: "Selection", features: Features, inputs: Inputs) -> Features:
+    """Complete `features`, which has the counters, with each computed view in declared order."""
+    features.values[len(only.layout.names) :] = np.nan  # a view may copy all of the values
+    for compute, place in only.computed.values():
+        features.values[place] = compute(inputs, features)
     return features

@@ -5,7 +5,6 @@ The replay has a private table and a scratch RocksDB, so one pass serves a log o
 
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,9 +15,9 @@ from msgspec.structs import replace
 from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.counting import CLICK, IMPRESSION, READ, Counters, Steps
 from clickloom_featurestore.counters.layout import CounterLayout
-from clickloom_featurestore.features.assembler import Features, VersionedModel, assemble
+from clickloom_featurestore.features.assembler import Features, Inputs, VersionedModel, assemble
 from clickloom_featurestore.features.selection import Selection
-from clickloom_featurestore.features.views import DERIVED_VIEWS, PREDICTION
+from clickloom_featurestore.features.views import MODEL_VIEWS
 from clickloom_featurestore.log.manifest import Table
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
@@ -48,34 +47,6 @@ class Span(NamedTuple):
 class Replayed(NamedTuple):
     impressions: pl.DataFrame  # as logged, with `click_us`
     features: Features
-
-
-@dataclass(slots=True)
-class PastRows:
-    """The assembler's `Reader` for rows whose state a replay has found, each as of its own time."""
-
-    counters: Array  # float64 [feature, row]
-    hashes: Array
-    times_us: Array
-    positions: Array
-    texts: AdTexts
-    urls: TextColumn
-    past_similarities: Array
-    scoring: VersionedModel | None
-    live: VersionedModel | None
-
-    def read_counters(self, out: Array) -> Array:
-        out[: len(self.counters)] = self.counters
-        return self.times_us
-
-    def similarities(self) -> Array:
-        return self.past_similarities
-
-    def scoring_model(self) -> VersionedModel | None:
-        return self.scoring
-
-    def live_model(self) -> VersionedModel | None:
-        return self.live
 
 
 def tokenized(rows: pl.DataFrame, only: Selection) -> tuple[AdTexts, TextColumn]:
@@ -213,25 +184,22 @@ class History:
     ) -> Iterator[Replayed]:
         """Like `logged`, from the replay's current time. The replay must count every family."""
         settings = self.project.settings
-        if model:
-            only = Selection.of(settings, (*DERIVED_VIEWS, PREDICTION), model[1])
-        else:
-            only = Selection.of(settings)
-        for span in prefetched(self.spans(only.layout.fields, replay.now_us, stop_us)):
+        only = Selection.of(settings, MODEL_VIEWS, model[1]) if model else Selection.of(settings)
+        fields = only.layout.fields
+        for span in prefetched(self.spans(fields, replay.now_us, stop_us)):
             rows, hashes = span.impressions, span.hashes
             if choose is not None:
                 wanted = choose(rows)
                 rows, hashes = rows.filter(wanted), np.compress(wanted, hashes, axis=1)
             times_us = rows["time_us"].to_numpy(writable=True)
-            counters = replay.advance(span, times_us, hashes)
+            values = np.empty((len(only.names), len(rows)))
+            values[: len(only.layout.names)] = replay.advance(span, times_us, hashes)
             if len(rows):
                 positions = rows["position"].to_numpy(writable=True)
-                texts, urls = tokenized(rows, only)
+                features = Features(only.names, values, fields, hashes, times_us, positions)
                 similarities = rows.select(SIMILARITY_FEATURES).to_numpy().T
-                past = PastRows(
-                    counters, hashes, times_us, positions, texts, urls, similarities, model, model
-                )
-                yield Replayed(rows, assemble(only, past))
+                inputs = Inputs(*tokenized(rows, only), similarities, model, model)
+                yield Replayed(rows, assemble(only, features, inputs))
 
     def _unseen_clicks(self, layout: CounterLayout, now_us: int) -> list[tuple[Steps, Array]]:
         """The clicks from `now_us` on whose impressions are earlier, and so already counted."""

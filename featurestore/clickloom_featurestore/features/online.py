@@ -8,12 +8,11 @@ from itertools import pairwise
 import numpy as np
 
 from clickloom_featurestore.catalogue.reader import CatalogueReader
-from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.counters.live import read_counters
 from clickloom_featurestore.embedding.matrix import MatrixReader
-from clickloom_featurestore.features.assembler import Features, VersionedModel, assemble
+from clickloom_featurestore.features.assembler import Features, Inputs, VersionedModel, assemble
 from clickloom_featurestore.features.selection import KEYS, Selection
-from clickloom_featurestore.features.views import TEXT_FIELDS
+from clickloom_featurestore.features.views import MODEL_VIEWS, SIMILARITY, TEXT_FIELDS
 from clickloom_featurestore.log.manifest import CATALOGUE_REDO, CLICKS, IMPRESSIONS, read_manifest
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.live_model import LiveModel
@@ -40,7 +39,7 @@ class OnlineReader:
         self.names = self._everything.names
         self.matrix = MatrixReader(project.matrix)
         self._models_folder, self._models = project.models, dict[int, LiveModel]()
-        self.counters = EntryReader(
+        self._counters = EntryReader(
             project.counters, shared, partial(_ends, project, IMPRESSIONS, CLICKS)
         )
         self._catalogue = CatalogueReader(
@@ -72,11 +71,20 @@ class OnlineReader:
         hashes = hash_request(columns, only.layout.fields)
         if not only.fields.issubset(KEYS):
             self._catalogue.complete(hashes)
-        rows = _CurrentRows(self, only.layout, hashes, position, model)
-        if only.texts:
-            query, title, description, rows.urls = self._words(columns, hashes)
-            rows.texts = AdTexts(query, title, description)
-        return assemble(only, rows)
+        layout, rows = only.layout, hashes.shape[1]
+        values = np.empty((len(only.names), rows))
+        times_us = np.full(rows, read_counters(self._counters, layout, hashes, values))
+        positions = np.full(rows, position, np.int32)
+        features = Features(only.names, values, layout.fields, hashes, times_us, positions)
+        if not only.computed:
+            return features
+        words = self._words(columns, hashes) if only.texts else [TextColumn.missing(rows)] * 4
+        texts, similarities = AdTexts(*words[:3]), values[:0]
+        if SIMILARITY in only.computed:
+            similarities = self.matrix.similarities(texts)
+        if model is None and not only.computed.keys().isdisjoint(MODEL_VIEWS):
+            model = self.model.current()
+        return assemble(only, features, Inputs(texts, words[3], similarities, model, model))
 
     def _words(self, columns: Columns, hashes: Array) -> list[TextColumn]:
         """The `TEXT_FIELDS`. The ad's three are tokenized at once: each call has a fixed cost."""
@@ -94,36 +102,6 @@ class OnlineReader:
         else:
             query = TextColumn.of(Strings.of(queries))
         return [query, *(words.take(slice(part * rows, (part + 1) * rows)) for part in range(3))]
-
-
-class _CurrentRows:
-    """The assembler's `Reader` for one lookup."""
-
-    texts: AdTexts
-    urls: TextColumn
-
-    def __init__(
-        self,
-        state: OnlineReader,
-        layout: CounterLayout,
-        hashes: Array,
-        position: int,
-        model: VersionedModel | None,
-    ) -> None:
-        self._state, self._layout, self._model = state, layout, model
-        self.hashes, self.positions = hashes, np.full(hashes.shape[1], position, np.int32)
-
-    def read_counters(self, out: Array) -> Array:
-        now_us = read_counters(self._state.counters, self._layout, self.hashes, out)
-        return np.full(len(self.positions), now_us)
-
-    def similarities(self) -> Array:
-        return self._state.matrix.similarities(self.texts)
-
-    def live_model(self) -> VersionedModel | None:
-        return self._model or self._state.model.current()
-
-    scoring_model = live_model
 
 
 def _ends(project: Project, *tables: str) -> dict[str, int]:

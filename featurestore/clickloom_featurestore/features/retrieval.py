@@ -14,8 +14,8 @@ from clickloom_featurestore.catalogue.changes import values_as_of
 from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.embedding.matrix import MatrixReader
-from clickloom_featurestore.features.assembler import Features, VersionedModel, assemble
-from clickloom_featurestore.features.history import History, PastRows, Replay, Span, tokenized
+from clickloom_featurestore.features.assembler import Features, Inputs, VersionedModel, assemble
+from clickloom_featurestore.features.history import History, Replay, Span, tokenized
 from clickloom_featurestore.features.selection import Selection, key_of
 from clickloom_featurestore.features.views import DERIVED_VIEWS, PREDICTION, SIMILARITY
 from clickloom_featurestore.log.tables import CATALOGUE
@@ -64,21 +64,14 @@ def retrieve(history: History, only: Selection, fields: pl.DataFrame, times_us: 
             _score_unlogged(history, texts, times_us, logged, similarities)
         derives = not only.computed.keys().isdisjoint(DERIVED_VIEWS)
         live = LiveModel(history.project.models).current() if derives else None
-        counted = len(layout.names)
 
         def assemble_part(scoring: VersionedModel | None, part: slice) -> None:
-            past = PastRows(
-                values[:counted, part],
-                hashes[:, part].copy(),
-                times_us[part],
-                positions[part],
-                texts.take(part),
-                urls.take(part),
-                similarities[:, part],
-                scoring,
-                live,
+            arrays = hashes[:, part].copy(), times_us[part], positions[part]
+            features = Features(only.names, values[:, part], layout.fields, *arrays)
+            scores = similarities[:, part].copy()  # `assemble` clears these rows of `values`
+            assemble(
+                only, features, Inputs(texts.take(part), urls.take(part), scores, scoring, live)
             )
-            values[counted:, part] = assemble(only, past).values[counted:]
 
         for model, first, stop in _scoring_models(history, only, times_us) if only.computed else ():
             cuts = [*range(first, stop, _ASSEMBLED_AT_ONCE), stop]

@@ -30,7 +30,7 @@ def with_inputs(declared: dict[str, View], names: Collection[str]) -> list[View]
     needed = set(names)
     for view in reversed(declared.values()):
         if view.name in needed:
-            needed.update(view.inputs)
+            needed.update(view.needs)
     return [view for view in declared.values() if view.name in needed]
 
 

@@ -11,7 +11,7 @@ import msgspec
 import numpy as np
 
 from clickloom_featurestore.counters.layout import feature_names
-from clickloom_featurestore.features.assembler import Features, Reader
+from clickloom_featurestore.features.assembler import Features, Inputs
 from clickloom_featurestore.settings.families import Family, hashed_fields
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.click.options import ModelOptions
@@ -24,11 +24,11 @@ from clickloom_models.text.lexical import LEXICAL_FEATURES, lexical_features
 if TYPE_CHECKING:
     from clickloom_models.click.model import ClickModel
 
-Compute = Callable[[Reader, Features], Array]
+Compute = Callable[[Inputs, Features], Array]
 TEXT_FIELDS = ("query", "title", "description", "url")
 SIMILARITY, PREDICTION = "similarity", "prediction"
 DERIVED_VIEWS = SMOOTHED_COEC, POSITION_EXPOSURE = "smoothed_coec", "position_exposure"
-PREDICTION_FEATURES = ("click_probability", "model_version")
+MODEL_VIEWS = (*DERIVED_VIEWS, PREDICTION)
 
 
 class View(NamedTuple):
@@ -39,15 +39,15 @@ class View(NamedTuple):
     # A family's view has none: the reader supplies its counters.
     compute: Compute | None = None
     fields: tuple[str, ...] = ()  # those whose hashes or texts it reads
-    inputs: tuple[str, ...] = ()  # the earlier views whose features it reads
+    needs: tuple[str, ...] = ()  # the earlier views whose features it reads
 
 
-def _similarity(reader: Reader, features: Features) -> Array:
-    return reader.similarities()
+def _similarity(inputs: Inputs, features: Features) -> Array:
+    return inputs.similarities
 
 
-def _lexical(reader: Reader, features: Features) -> Array:
-    return lexical_features(reader.texts, reader.urls)
+def _lexical(inputs: Inputs, features: Features) -> Array:
+    return lexical_features(inputs.texts, inputs.urls)
 
 
 COMPUTED_VIEWS = [
@@ -87,7 +87,7 @@ def declared_views(settings: Settings, model: "ClickModel | None" = None) -> dic
         sources = _unfitted_sources(names, msgspec.json.encode(settings.model))
     stats = tuple(view.name for view in counters)
     derived = [
-        View(name, description, features, partial(_derived, features, sources), inputs=stats)
+        View(name, description, features, partial(_derived, features, sources), needs=stats)
         for name, description, features in (
             (SMOOTHED_COEC, "Each COEC, smoothed toward its parent family's", sources.smoothed),
             (POSITION_EXPOSURE, "Expected clicks per impression, by family", sources.exposures),
@@ -97,10 +97,10 @@ def declared_views(settings: Settings, model: "ClickModel | None" = None) -> dic
     prediction = View(
         PREDICTION,
         "The probability of a click at the top position, and its model",
-        PREDICTION_FEATURES,
+        ("click_probability", "model_version"),
         _prediction,
         fields=hashed_fields(settings.attributes),
-        inputs=tuple(view.name for view in inputs),
+        needs=tuple(view.name for view in inputs),
     )
     return {view.name: view for view in (*inputs, *derived, prediction)}
 
@@ -134,19 +134,17 @@ def _unfitted_sources(names: tuple[str, ...], options_json: bytes) -> Sources:
 
 
 def _derived(
-    names: tuple[str, ...], unfitted: Sources, reader: Reader, features: Features
+    names: tuple[str, ...], unfitted: Sources, inputs: Inputs, features: Features
 ) -> Array:
     """By the live model's formulas, which learn nothing from clicks and so suit any time."""
-    live = reader.live_model()
+    live = inputs.live_model
     sources = live[1].encoder.measures.sources if live else unfitted
     found = locate(names, sources.names)
     return np.where(found[:, None] >= 0, sources.numbers(features.for_model(), 0)[found], np.nan)
 
 
-def _prediction(reader: Reader, features: Features) -> Array:
-    values = np.empty((2, len(features.times_us)))
-    if scoring := reader.scoring_model():
+def _prediction(inputs: Inputs, features: Features) -> Array:
+    values = np.full((2, len(features.times_us)), np.nan)
+    if scoring := inputs.scoring_model:
         values[0], values[1] = scoring[1].predict(features.for_model()), scoring[0]
-    else:
-        values[:] = np.nan
     return values

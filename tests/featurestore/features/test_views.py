@@ -36,9 +36,9 @@ def word_counts(column):
     return np.diff(column.words.bounds[:, FIRST_TOKEN])[column.words.text_of]
 
 
-def impressions_per_word(reader, features):
+def impressions_per_word(inputs, features):
     """Reads both a counter and a text."""
-    words = word_counts(reader.texts.title)
+    words = word_counts(inputs.texts.title)
     return features.column("ad_impressions")[None] / np.maximum(words, 1)
 
 
