@@ -255,7 +255,7 @@ def test_a_reader_of_state_that_was_replaced_by_hand_refuses_to_go_on(store_of, 
     assert store.get_online_features(*request).to_dict()["ad_impressions"] == [1]
     shutil.copytree(project.state.rename(project.folder / "old"), project.state)
     ingest(project, [write_lines(project.folder / "more.jsonl", [impression(2, ad_id="a")])])
-    with pytest.raises(ClickloomError, match="Restart it"):
+    with pytest.raises(ClickloomError, match="restart the process"):
         store.get_online_features(*request)
     restarted = FeatureStore(str(project.folder))
     assert restarted.get_online_features(*request).to_dict()["ad_impressions"] == [2]
