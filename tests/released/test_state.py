@@ -156,3 +156,11 @@ def test_its_orphan_clicks_outlast_a_rebuild_of_the_join_state(tmp_path):
     shutil.rmtree(project.join_state)
     rebuild(project)
     assert ingest(project, [tmp_path / "awaited.jsonl"]).added.clicks == 1
+
+
+def test_its_truncated_snapshot_is_named_and_mended(project):
+    path = max(project.matrix.glob("*.snapshot"))
+    path.write_bytes(path.read_bytes()[:4480])
+    assert [fault.path for fault in verify(project)] == [path]
+    rebuild(project)
+    assert not verify(project) and len(MatrixReader(project.matrix).current())

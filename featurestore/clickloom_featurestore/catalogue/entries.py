@@ -41,6 +41,7 @@ def observe(
     owners: Array,
     times_us: Array,
     arrivals_us: Array,
+    is_outlier: Array,
     values: Array,
 ) -> tuple[Array, Array]:
     """Store the given `values[field, event]`, fill in the missing ones, and flag each.
@@ -63,6 +64,9 @@ def observe(
                 if entry.value != 0:
                     values[field, event] = entry.value
                     outcomes[field, event] = FILLED if current else FILLED_FROM_LATER
+                continue
+            if is_outlier[event]:  # it is logged now, and learned once the stream reaches it
+                outcomes[field, event] = NEW
                 continue
             if value != entry.value or not current:
                 outcomes[field, event] = NEW + REVISION * revises

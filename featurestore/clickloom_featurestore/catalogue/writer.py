@@ -1,5 +1,6 @@
 """Keeping the catalogue, and completing impressions from it."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -19,15 +20,24 @@ from clickloom_featurestore.catalogue.entries import (
     owner_keys,
 )
 from clickloom_featurestore.catalogue.texts import TextStore
-from clickloom_featurestore.log.reader import Log
-from clickloom_featurestore.log.redo import after_images
-from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA
-from clickloom_featurestore.settings.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
-from clickloom_featurestore.storage.keys import hash_column
+from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
+from clickloom_featurestore.log.redo import apply_images, images_of
+from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA, IMPRESSIONS
+from clickloom_featurestore.settings.families import (
+    AD,
+    AD_FIELDS,
+    AD_PART,
+    PROFILE_PART,
+    USER,
+    hashed_fields,
+)
+from clickloom_featurestore.storage.hash_table import ANY_SLOT
+from clickloom_featurestore.storage.keys import hash_column, hash_fields
 from clickloom_featurestore.storage.store import EntryStore
 from clickloom_models.jit import Array
 
 _FIELD_NAMES = pl.Series(AD_FIELDS)
+_SIGHTING = ["ad_id", "time_us"]  # what a change has in common with the impression that gave it
 _NO_CHANGES = pl.DataFrame(schema=CATALOGUE_SCHEMA)
 
 
@@ -59,6 +69,7 @@ def _new_values(
 class CatalogueWriter:
     def __init__(self, store: EntryStore, texts: TextStore) -> None:
         self.store, self._texts = store, texts
+        self._chunk = len(store.table.entries) // 128  # rows whose entries surely fit the table
 
     def resolve(
         self, events: pl.DataFrame, hashes: Array, log: Log, before_us: int, after_us: int
@@ -67,14 +78,12 @@ class CatalogueWriter:
 
         The times are the newest impression's before and after these events, outliers aside.
         """
-        stamps_us, is_shown = events["time_us"].to_numpy(), events["position"].to_numpy() > 0
-        # An undated change holds from just after the newest impression so far. So does a
-        # timestamp outlier's, or no later change could replace it.
-        is_outlier = is_shown & (stamps_us > after_us)
-        newest_us = np.maximum.accumulate(stamps_us * (is_shown & ~is_outlier))
-        newest_us = np.maximum(newest_us, min(before_us, after_us))
+        times_us = events["time_us"].to_numpy(writable=True)
+        shown_us = times_us * (events["position"].to_numpy() > 0)
+        is_outlier = shown_us > after_us
+        # An undated change holds from just after the newest impression so far.
+        newest_us = np.maximum.accumulate(shown_us * ~is_outlier).clip(min(before_us, after_us))
         arrivals_us = newest_us + (newest_us > 0)
-        times_us = np.where(is_outlier, newest_us + 1, stamps_us)
         ads, ad_of = np.unique(hashes[AD], return_inverse=True)
         users, user_of = np.unique(hashes[USER], return_inverse=True)
         profiles = hashes[PROFILE_PART].copy()  # profiles fill lookups, never impressions
@@ -84,9 +93,9 @@ class CatalogueWriter:
         )
         entries, versions = self.store.table.entries.view(FIELD_ENTRY), self.store.table.versions
         outcomes, standing = observe(
-            entries, versions, ad_rows, ad_of, times_us, arrivals_us, hashes[AD_PART]
+            entries, versions, ad_rows, ad_of, times_us, arrivals_us, is_outlier, hashes[AD_PART]
         )
-        observe(entries, versions, user_rows, user_of, times_us, times_us, profiles)
+        observe(entries, versions, user_rows, user_of, times_us, times_us, is_outlier, profiles)
         changes = _new_values(events, outcomes, times_us, arrivals_us)
         if len(changes):
             logged = log.manifest.table(CATALOGUE).stop
@@ -105,23 +114,71 @@ class CatalogueWriter:
                     then = values_as_of(known, asked)
                     column, values[earlier] = column.scatter(earlier, then), hash_column(then)
                 events = events.with_columns(column)
-        rows = np.concatenate([ad_rows.ravel(), user_rows.ravel()])
-        rows = rows[rows >= 0]
-        return Resolved(
-            events, changes, after_images(self.store, rows[entries["value"][rows] != 0])
-        )
+        return Resolved(events, changes, self._images(ad_rows, user_rows))
 
-    def replay(self, changes: pl.DataFrame) -> None:
-        """Take in rows of the log's table of changes."""
-        ads, ad_of = np.unique(hash_column(changes["ad_id"]), return_inverse=True)
-        (rows,) = self._reserve((owner_keys(AD_SALT, ads), np.ones(len(AD_FIELDS), bool)))
-        is_field = changes["field"].to_numpy() == _FIELD_NAMES.to_numpy()[:, None]
-        values = is_field * hash_column(changes["value"])
-        arrivals_us = changes["time_us"].to_numpy(writable=True)
-        times_us = arrivals_us * ~changes["undated"].fill_null(False).to_numpy()
-        entries, versions = self.store.table.entries.view(FIELD_ENTRY), self.store.table.versions
-        observe(entries, versions, rows, ad_of, times_us, arrivals_us, values)
-        self._texts.put(changes["value"], changes["seq"][-1] + 1)
+    def follow(self, log: Log, before_us: int, after_us: int) -> Iterator[pl.DataFrame]:
+        """Learn the logged outliers that the stream has reached, or unlearn those it has left.
+
+        The times are as in `resolve`. Yields after-images.
+        """
+        crossed = log.between(IMPRESSIONS, *sorted((before_us + 1, after_us + 1)))
+        if after_us > before_us:
+            changes = log.between(CATALOGUE, before_us + 1, after_us + 1)
+            yield from self.replay(
+                log,
+                changes.join(crossed, _SIGHTING, "semi", maintain_order="left"),
+                crossed,
+                after_us,
+            )
+            return
+        for rows in crossed.select("ad_id", "user_id").collect_batches(chunk_size=self._chunk):
+            for salt, owners in zip((AD_SALT, USER_SALT), rows, strict=True):
+                yield self._clear(np.unique(owner_keys(salt, hash_column(owners))))
+        changes = log.scan(CATALOGUE).join(crossed, "ad_id", "semi", maintain_order="left")
+        shown = log.scan(IMPRESSIONS).join(crossed, "user_id", "semi", maintain_order="left")
+        yield from self.replay(log, changes, shown, after_us)
+
+    def replay(
+        self, log: Log, changes: pl.LazyFrame, impressions: pl.LazyFrame, shown_us: int
+    ) -> Iterator[pl.DataFrame]:
+        """Learn ads from logged changes, and profiles from impressions. Yields after-images."""
+        outliers = log.between(IMPRESSIONS, shown_us + 1, END_OF_TIME_US)
+        changes = changes.join(outliers, _SIGHTING, "anti", maintain_order="left")
+        for rows in changes.collect_batches(chunk_size=self._chunk):
+            ads, ad_of = np.unique(hash_column(rows["ad_id"]), return_inverse=True)
+            (places,) = self._reserve((owner_keys(AD_SALT, ads), np.ones(len(AD_FIELDS), bool)))
+            is_field = rows["field"].to_numpy() == _FIELD_NAMES.to_numpy()[:, None]
+            arrivals_us = rows["time_us"].to_numpy(writable=True)
+            times_us = arrivals_us * ~rows["undated"].fill_null(False).to_numpy()
+            observe(
+                self.store.table.entries.view(FIELD_ENTRY),
+                self.store.table.versions,
+                places,
+                ad_of,
+                times_us,
+                arrivals_us,
+                np.zeros(len(rows), bool),
+                is_field * hash_column(rows["value"]),
+            )
+            yield self._images(places)
+        fields = hashed_fields(tuple(log.manifest.fingerprint["attributes"]))
+        for rows in impressions.collect_batches(chunk_size=self._chunk):
+            hashes = hash_fields(rows, fields)
+            hashes[AD] = 0
+            yield self.resolve(rows, hashes, log, shown_us, shown_us).redo
+
+    def _clear(self, keys: Array) -> pl.DataFrame:
+        self.store.reserve(keys, np.full(len(keys), ANY_SLOT, np.uint8))  # brings them from disk
+        entries = self.store.table.entries
+        images = images_of(entries[np.isin(entries["key"], keys[keys != 0])])
+        images = images.with_columns(pl.col("first", "second", "tag", "spare") * 0)
+        apply_images(self.store, images)
+        return images
+
+    def _images(self, *places: Array) -> pl.DataFrame:
+        rows = np.concatenate(places, axis=None)
+        changed = self.store.table.entries.take(rows[rows >= 0])
+        return images_of(changed[changed.view(FIELD_ENTRY)["value"] != 0])
 
     def _reserve(self, *groups: tuple[Array, Array]) -> list[Array]:
         """For each group of owners and wanted fields, the entries as [owner, field]."""

@@ -14,6 +14,7 @@ from pathlib import Path
 from clickloom_featurestore.embedding import matrix_file, snapshots
 from clickloom_featurestore.embedding.matrix_file import MatrixFile, check_fingerprint
 from clickloom_featurestore.embedding.snapshot_index import list_snapshots, update_index
+from clickloom_featurestore.storage.damage import DamageError
 from clickloom_featurestore.storage.locks import try_lock
 from clickloom_models.embedding.model import Embedding
 from clickloom_models.embedding.options import TOKENIZER_VERSION, EmbeddingOptions
@@ -145,6 +146,8 @@ class MatrixWriter:
 
     def snapshot(self) -> Path:
         """Save everything durably. Call it between batches, from the thread that trains."""
+        if not self.model.state.words[: len(self.model)].all():  # it changes too often to checksum
+            raise DamageError(self._folder / _LIVE, "words are blank", "Start the writer again.")
         path = snapshots.save(self._folder, self.model, self._cursor)
         self._saved_at, self._unsaved = time.monotonic(), False
         return path
@@ -191,7 +194,7 @@ class MatrixReader:
 
     def current(self) -> WordVectors:
         generation, opened = _generation(self._generation_path), self._opened
-        if opened is None or opened[0] != generation:
+        if opened is None or generation not in (opened[0], ()):  # () while the folder is away
             if live := _map_live(self._folder, writable=False):
                 check_fingerprint(live.fingerprint, {"tokenizer": TOKENIZER_VERSION}, self._folder)
                 vectors: WordVectors | None = WordVectors(_state(live))

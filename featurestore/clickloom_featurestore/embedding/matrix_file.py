@@ -2,7 +2,6 @@
 
 import math
 import mmap
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -10,21 +9,10 @@ from typing import Any, BinaryIO
 import msgspec
 import numpy as np
 
-from clickloom_featurestore.embedding.snapshot_index import ALIGNMENT
-from clickloom_featurestore.storage.atomic_files import STORED_NAMES, decode_record
-from clickloom_featurestore.storage.damage import REBUILD, DamageError
+from clickloom_featurestore.embedding.header import FORMAT, PAGE, Header, read_header
 from clickloom_models.embedding.state import Layout
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
-
-FORMAT = 1
-_PAGE = 4096
-
-
-class _Head(msgspec.Struct, rename=STORED_NAMES):
-    format: int
-    fingerprint: dict[str, Any]
-    layout: Layout
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,18 +22,10 @@ class MatrixFile:
     offsets: dict[str, int]  # where each array starts in the file
 
 
-def _place(layout: Layout) -> tuple[dict[str, int], int]:
-    offsets, size = {}, _PAGE
-    for name, (dtype, shape) in layout.items():
-        offsets[name] = size
-        size += -(-math.prod(shape) * np.dtype(dtype).itemsize // ALIGNMENT) * ALIGNMENT
-    return offsets, size
-
-
 def create(file: BinaryIO, fingerprint: dict[str, Any], layout: Layout) -> dict[str, int]:
     """Make `file` hold arrays of zeros, which take no room on disk. Returns their offsets."""
-    offsets, size = _place(layout)
-    file.write(msgspec.json.encode(_Head(FORMAT, fingerprint, layout)).ljust(_PAGE))
+    offsets, size = (header := Header(FORMAT, fingerprint, layout)).places()
+    file.write(msgspec.json.encode(header).ljust(PAGE))
     file.truncate(size)
     file.flush()
     return offsets
@@ -61,18 +41,14 @@ def write(path: Path, fingerprint: dict[str, Any], arrays: dict[str, Array]) -> 
 
 def map_file(file: BinaryIO) -> MatrixFile:
     """Map an open file, for writing if it was opened so. The arrays outlive `file`."""
-    head = decode_record(os.pread(file.fileno(), _PAGE, 0), _Head, FORMAT, file.name, REBUILD)
-    try:
-        offsets, size = _place(head.layout)
-        access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
-        memory = mmap.mmap(file.fileno(), size, access=access)
-        arrays = {
-            name: np.frombuffer(memory, dtype, math.prod(shape), offsets[name]).reshape(shape)
-            for name, (dtype, shape) in head.layout.items()
-        }
-        return MatrixFile(head.fingerprint, arrays, offsets)
-    except (ValueError, TypeError) as error:
-        raise DamageError(file.name, str(error), REBUILD) from error
+    offsets, size = (header := read_header(file)).places()
+    access = mmap.ACCESS_WRITE if file.writable() else mmap.ACCESS_READ
+    memory = mmap.mmap(file.fileno(), size, access=access)
+    arrays = {
+        name: np.frombuffer(memory, dtype, math.prod(shape), offsets[name]).reshape(shape)
+        for name, (dtype, shape) in header.layout.items()
+    }
+    return MatrixFile(header.fingerprint, arrays, offsets)
 
 
 def check_fingerprint(found: dict[str, Any], wanted: dict[str, Any], folder: Path) -> None:

@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 import msgspec
 
+from clickloom_featurestore.embedding.header import ALIGNMENT, read_header
 from clickloom_featurestore.storage.atomic_files import read_record, replacing, write_record
 from clickloom_featurestore.storage.checksums import append_trailer, file_version, map_checked
 from clickloom_featurestore.storage.damage import REBUILD, DamageError, noted
 
 FORMAT = 1
 INDEX = "snapshots.json"
-ALIGNMENT = 64  # of a snapshot's arrays, so that a file of any other size has a checksum
 _INDEX_LOCK = threading.Lock()  # in a cluster, training and retention are on different threads
 
 
@@ -45,7 +45,10 @@ class Snapshot(NamedTuple):
             if self.trained_until_us in (_listed(self.path.parent) or ()):
                 raise DamageError(self.path, "it is missing", REBUILD) from None
             raise
-        if content and (self.path.parent / INDEX).exists():
+        if not (self.path.parent / INDEX).exists():
+            with self.path.open("rb") as file:
+                read_header(file)
+        elif content:
             _check_once(self.path, version)
 
 
@@ -83,7 +86,8 @@ def update_index(folder: Path, *, dropped: Collection[Snapshot] = ()) -> None:
 def _update_index(folder: Path, dropped: Collection[Snapshot]) -> None:
     kept = [each for each in list_snapshots(folder) if each not in dropped]
     for snapshot in kept if _listed(folder) is None else ():
-        if snapshot.path.stat().st_size % ALIGNMENT == 0:
+        snapshot.check()
+        if snapshot.path.stat().st_size % ALIGNMENT == 0:  # a checksum would end it elsewhere
             with replacing(snapshot.path) as draft:
                 append_trailer(shutil.copyfile(snapshot.path, draft))
     write_record(folder / INDEX, _Index(times_us=tuple(each.trained_until_us for each in kept)))

@@ -4,19 +4,17 @@ A reader, online or historical, supplies the counters and the other inputs as of
 `views.py` declares what is computed from them.
 """
 
-from typing import TYPE_CHECKING, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from clickloom_featurestore.registry.live_model import VersionedModel
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
 from clickloom_models.text.tokens import AdTexts, TextColumn
 
 if TYPE_CHECKING:
     from clickloom_featurestore.features.selection import Selection
-    from clickloom_models.click.model import ClickModel
-
-VersionedModel: TypeAlias = tuple[int, "ClickModel"]
 
 
 class Features(NamedTuple):

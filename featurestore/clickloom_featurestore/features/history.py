@@ -15,13 +15,14 @@ from msgspec.structs import replace
 from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.counting import CLICK, IMPRESSION, READ, Counters, Steps
 from clickloom_featurestore.counters.layout import CounterLayout
-from clickloom_featurestore.features.assembler import Features, Inputs, VersionedModel, assemble
+from clickloom_featurestore.features.assembler import Features, Inputs, assemble
 from clickloom_featurestore.features.selection import Selection
 from clickloom_featurestore.features.views import MODEL_VIEWS
 from clickloom_featurestore.log.manifest import Table
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry.live_model import VersionedModel
 from clickloom_featurestore.storage.disk import clone_entries
 from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.rocks import DATABASE
@@ -184,7 +185,7 @@ class History:
     ) -> Iterator[Replayed]:
         """Like `logged`, from the replay's current time. The replay must count every family."""
         settings = self.project.settings
-        only = Selection.of(settings, MODEL_VIEWS, model[1]) if model else Selection.of(settings)
+        only = Selection.of(settings, MODEL_VIEWS, model.model) if model else Selection.of(settings)
         fields = only.layout.fields
         for span in prefetched(self.spans(fields, replay.now_us, stop_us)):
             rows, hashes = span.impressions, span.hashes

@@ -10,12 +10,12 @@ import numpy as np
 from clickloom_featurestore.catalogue.reader import CatalogueReader
 from clickloom_featurestore.counters.live import read_counters
 from clickloom_featurestore.embedding.matrix import MatrixReader
-from clickloom_featurestore.features.assembler import Features, Inputs, VersionedModel, assemble
+from clickloom_featurestore.features.assembler import Features, Inputs, assemble
 from clickloom_featurestore.features.selection import KEYS, Selection
 from clickloom_featurestore.features.views import MODEL_VIEWS, SIMILARITY, TEXT_FIELDS
 from clickloom_featurestore.log.manifest import CATALOGUE_REDO, CLICKS, IMPRESSIONS, read_manifest
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.live_model import LiveModel, VersionedModel
 from clickloom_featurestore.settings.families import AD_PART
 from clickloom_featurestore.storage.keys import hash_request, is_one_text
 from clickloom_featurestore.storage.reader import EntryReader

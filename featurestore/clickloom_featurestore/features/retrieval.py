@@ -14,12 +14,12 @@ from clickloom_featurestore.catalogue.changes import values_as_of
 from clickloom_featurestore.concurrency.prefetch import prefetched
 from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.embedding.matrix import MatrixReader
-from clickloom_featurestore.features.assembler import Features, Inputs, VersionedModel, assemble
+from clickloom_featurestore.features.assembler import Features, Inputs, assemble
 from clickloom_featurestore.features.history import History, Replay, Span, tokenized
 from clickloom_featurestore.features.selection import Selection, key_of
 from clickloom_featurestore.features.views import DERIVED_VIEWS, PREDICTION, SIMILARITY
 from clickloom_featurestore.log.tables import CATALOGUE
-from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.live_model import LiveModel, VersionedModel, load_version
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_featurestore.settings.families import AD, AD_FIELDS, PROFILE_PART, QUERY, USER
 from clickloom_featurestore.storage.bloom import add_keys, may_hold, word_of
@@ -266,7 +266,7 @@ def _scoring_models(
     for version in registry.fallbacks() if PREDICTION in only.computed else ():
         first = _first_usable_row(history, registry.card(version).data.last_us, times_us)
         if first < stop:
-            yield (version, registry.load(version)), first, stop
+            yield load_version(registry, version), first, stop
             stop = first
         if not stop:
             return

@@ -138,7 +138,7 @@ def _derived(
 ) -> Array:
     """By the live model's formulas, which learn nothing from clicks and so suit any time."""
     live = inputs.live_model
-    sources = live[1].encoder.measures.sources if live else unfitted
+    sources = live.model.encoder.measures.sources if live else unfitted
     found = locate(names, sources.names)
     return np.where(found[:, None] >= 0, sources.numbers(features.for_model(), 0)[found], np.nan)
 
@@ -146,5 +146,5 @@ def _derived(
 def _prediction(inputs: Inputs, features: Features) -> Array:
     values = np.full((2, len(features.times_us)), np.nan)
     if scoring := inputs.scoring_model:
-        values[0], values[1] = scoring[1].predict(features.for_model()), scoring[0]
+        values[0], values[1] = scoring.model.predict(features.for_model()), scoring.version
     return values

@@ -16,10 +16,6 @@ def images_of(entries: Array) -> pl.DataFrame:
     return pl.DataFrame({name: np.ascontiguousarray(entries[name]) for name in REDO_SCHEMA})
 
 
-def after_images(store: EntryStore, rows: Array) -> pl.DataFrame:
-    return images_of(store.table.entries.take(rows))
-
-
 def apply_images(store: EntryStore, images: pl.DataFrame) -> None:
     keys, slots = (images[name].to_numpy(writable=True) for name in ("key", "slot"))
     rows = store.reserve(keys, slots)

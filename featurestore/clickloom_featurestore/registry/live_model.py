@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 from clickloom_featurestore.registry.registry import Index, Registry
@@ -16,6 +17,22 @@ _RETRY_EVERY_S = 5.0
 _log = logging.getLogger(__name__)
 
 
+@dataclass(frozen=True, slots=True)
+class VersionedModel:
+    version: int
+    model: ClickModel
+    unseen_us: int  # it was fitted to nothing from here on; 0 if its card is damaged
+
+
+def load_version(registry: Registry, version: int) -> VersionedModel:
+    model = registry.load_stored(version)
+    try:
+        return VersionedModel(version, model, registry.stored_card(version).data.last_us + 1)
+    except ClickloomError as error:  # it can still serve
+        _log.warning("%s", error)
+        return VersionedModel(version, model, 0)
+
+
 class LiveModel:
     """For any number of threads."""
 
@@ -23,12 +40,12 @@ class LiveModel:
         self._registry = Registry(folder)
         self._clock = clock
         self._lock = threading.Lock()
-        self._current: tuple[int, ClickModel] | None = None
+        self._current: VersionedModel | None = None
         self._inode = 0  # of the current model's file
         self._check_at = float("-inf")
         self._retry_at: dict[int, float] = {}
 
-    def current(self) -> tuple[int, ClickModel] | None:
+    def current(self) -> VersionedModel | None:
         # While one thread loads a new model, the others go on with the old one.
         if self._clock() >= self._check_at and self._lock.acquire(blocking=self._current is None):
             try:
@@ -45,12 +62,12 @@ class LiveModel:
             path, inode = self._registry.model_file(version), self._inode
             with suppress(OSError):
                 inode = path.stat().st_ino
-            is_current = self._current and self._current[0] == version
+            is_current = self._current and self._current.version == version
             if is_current and inode == self._inode:
                 return
             if self._may_try(version):
                 try:
-                    self._current = version, self._registry.load_stored(version)
+                    self._current = load_version(self._registry, version)
                     self._inode = inode
                     return
                 except ClickloomError as error:
@@ -58,7 +75,7 @@ class LiveModel:
             if is_current:
                 return
         # An empty index withdraws nothing: the folder is away for a moment in a swap.
-        if self._current and self._current[0] <= index.withdrawn:
+        if self._current and self._current.version <= index.withdrawn:
             self._current = None
 
     def _index(self) -> Index:

@@ -99,7 +99,7 @@ class Registry:
         stored, withdrawn = tuple(self.stored_versions()), 0
         for version in stored:
             with suppress(ClickloomError):
-                withdrawn = version if self._stored_card(version).withdrawn else withdrawn
+                withdrawn = version if self.stored_card(version).withdrawn else withdrawn
         served = tuple(version for version in stored if version > withdrawn)
         newest = max(stored, default=0)
         return Index(versions=stored, newest=newest, served=served, withdrawn=withdrawn)
@@ -121,7 +121,7 @@ class Registry:
 
     def card(self, version: int) -> Card:
         self._require(version, self.index())
-        return self._stored_card(version)
+        return self.stored_card(version)
 
     def model_file(self, version: int) -> Path:
         return self.folder / str(version) / "model.npz"
@@ -141,7 +141,7 @@ class Registry:
         """Check a model's file against its checksums, without loading it."""
         path, expected = self.model_file(version), None
         with suppress(ClickloomError):
-            expected = self._stored_card(version).model_crc32
+            expected = self.stored_card(version).model_crc32
         try:
             if expected is None:
                 with zipfile.ZipFile(path) as archive:
@@ -224,7 +224,7 @@ class Registry:
             known_us = [closed_us, index.rollback_us + 1]
             for each in index.versions:
                 with suppress(ClickloomError):
-                    known_us.append(self._stored_card(each).data.last_us + 1)
+                    known_us.append(self.stored_card(each).data.last_us + 1)
             self._commit(replace(self._serving(version, index), rollback_us=max(known_us)))
         return version
 
@@ -254,7 +254,7 @@ class Registry:
             )
             for version in index.versions:
                 with suppress(ClickloomError):
-                    card = replace(self._stored_card(version), withdrawn=True)
+                    card = replace(self.stored_card(version), withdrawn=True)
                     write_record(self._card_file(version), card)
 
     def prune(self, keep: int) -> list[int]:
@@ -275,7 +275,7 @@ class Registry:
     def _card_file(self, version: int) -> Path:
         return self.folder / str(version) / "card.json"
 
-    def _stored_card(self, version: int) -> Card:
+    def stored_card(self, version: int) -> Card:
         return _read(self._card_file(version), Card, _DROP)
 
     def _damage(self) -> list[DamageError]:
@@ -284,7 +284,7 @@ class Registry:
             versions = self.versions()
         except DamageError as error:
             found.append(error)
-        for version, check in product(versions, (self._stored_card, self.verify)):
+        for version, check in product(versions, (self.stored_card, self.verify)):
             try:
                 check(version)
             except DamageError as error:

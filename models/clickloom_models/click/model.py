@@ -84,15 +84,6 @@ class ClickModel:
         shares[names.index("position")] += examined
         return Explanation(names, shares, base)
 
-    def derived(self, rows: FeatureRows) -> tuple[tuple[str, ...], Array]:
-        """Smoothed COECs and exposures: names, and float32 [name, row].
-
-        Not UCOEC or segment history: their tables hold the labels of the rows that were fitted.
-        """
-        sources = self.encoder.measures.sources
-        names, numbers = sources.smoothed + sources.exposures, sources.numbers(rows, 0)
-        return names, numbers[len(numbers) - len(names) :].copy()
-
     def save(self, path: Path) -> None:
         write_archive(path, self)
 

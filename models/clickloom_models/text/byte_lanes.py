@@ -1,4 +1,7 @@
-"""Thirty-two bytes of text to an instruction. The array must have that many from the index."""
+"""Thirty-two bytes of text to an instruction. The array must have that many from the index.
+
+With plain loops instead, tokenizing takes twice as long.
+"""
 
 from typing import Any
 

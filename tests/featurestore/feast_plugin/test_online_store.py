@@ -79,7 +79,8 @@ def test_the_service_gives_the_readers_values(store, service, trained, shown):
     features = reader.read({key: [row[key] for row in rows] for key in rows[0]})
     served = np.array([found[name] for name in features.names], np.float64)
     np.testing.assert_array_equal(served, features.values)
-    version, model = reader.model.current()
+    current = reader.model.current()
+    version, model = current.version, current.model
     assert found["click_probability"] == model.predict(features.for_model()).tolist()
     assert found["model_version"] == [version] * 30 and type(found["model_version"][0]) is int
 
@@ -238,7 +239,7 @@ def test_a_child_forked_while_a_thread_loads_the_model_still_gets_one(trained):
     reader = OnlineReader(trained)
 
     def child():
-        assert reader.model.current()[0] == 1
+        assert reader.model.current().version == 1
 
     process = multiprocessing.get_context("fork").Process(target=child)
     with reader.model._lock:

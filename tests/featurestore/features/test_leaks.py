@@ -51,7 +51,7 @@ def test_labels_that_follow_only_position_give_an_auc_of_one_half_at_the_top(sho
         found = auc_difference(top.clicked, scores, np.zeros(len(top)), level=level)
         return found.low <= 0 <= found.high
 
-    assert is_chance(LiveModel(project.models).current()[1].predict(top.rows), 0.99)
+    assert is_chance(LiveModel(project.models).current().model.predict(top.rows), 0.99)
     features = zip(top.rows.names, np.nan_to_num(top.rows.values, nan=-9), strict=True)
     assert not [name for name, values in features if not is_chance(values, 0.9999)]
 

@@ -20,9 +20,10 @@ from clickloom_workers.jobs.lookup import lookup
 from clickloom_workers.serving.app import create_app
 from clickloom_workers.serving.options import ServeOptions
 from clickloom_workers.training.job import train
-from clickloom_workers.training.sample import draw_sample, plan_sample
+from clickloom_workers.training.sample import plan_sample
 from tests.conftest import write_lines
 from tests.trained import impression, keys_of, shown, trained  # noqa: F401
+from tests.workers.training.samples import draw_sample
 
 KEYS = ["user_id", "query", "ad_id"]
 
@@ -63,7 +64,7 @@ def test_a_feature_declared_once_has_one_value_on_every_path(
     request = {"query": keys["query"], "ads": [keys["ad_id"]], "features": True}
     with TestClient(create_app(project, ServeOptions()), "http://127.0.0.1") as client:
         assert client.post("/score", json=request).json()["ads"][0]["features"][name] == value
-    assert name in OnlineReader(project).model.current()[1].encoder.measures.sources.given
+    assert name in OnlineReader(project).model.current().model.encoder.measures.sources.given
 
     # The next impression of that ad is logged with what the lookups have just given.
     next_one = impression(

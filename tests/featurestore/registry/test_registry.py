@@ -104,7 +104,7 @@ def test_a_reader_sees_a_publish_within_a_second(registry, publish):
     for version in (1, 2):
         publish()
         now[0] += 1
-        assert live.current()[0] == version
+        assert live.current().version == version
 
 
 @pytest.mark.parametrize("file", ["2/model.npz", "index.json"])
@@ -115,7 +115,7 @@ def test_a_damaged_file_leaves_the_last_good_model_serving(registry, publish, fi
     publish()
     for damaged in {file, "2/model.npz"}:
         (registry.folder / damaged).write_bytes(b"\xff damaged")
-    assert running.current()[0] == reader(registry).current()[0] == 1
+    assert running.current().version == reader(registry).current().version == 1
     assert f"{file} is damaged" in caplog.text
 
 
@@ -146,7 +146,7 @@ def test_damage_is_named_and_repaired(registry, publish, file, left, harm):
     assert [each.path for each in registry.damage()] == [registry.folder / file]
     registry.repair()
     assert registry.damage() == [] and registry.versions() == registry.stored_versions() == left
-    assert reader(registry).current()[0] == left[-1]
+    assert reader(registry).current().version == left[-1]
     publish()
     assert registry.live_version() == 3
 
@@ -157,7 +157,7 @@ def test_missing_index_does_not_drop_a_pin_unannounced(registry, publish, caplog
     running = reader(registry)
     running.current()
     (registry.folder / "index.json").unlink()
-    assert running.current()[0] == 1 and "index.json is damaged (it is missing)" in caplog.text
+    assert running.current().version == 1 and "index.json is damaged (it is missing)" in caplog.text
     for action in (registry.live_version, registry.unpin, publish):
         with pytest.raises(ClickloomError, match="repeat any `clickloom models pin`"):
             action()
@@ -185,14 +185,14 @@ def test_losing_the_index_does_not_bring_a_withdrawn_model_back(registry, publis
 def test_withdrawn_model_stops_serving_and_cannot_come_back(registry, publish):
     publish(2)
     running = reader(registry)
-    assert running.current()[0] == 2
+    assert running.current().version == 2
     registry.withdraw()
     assert running.current() is None
     publish()
     for action in (registry.rollback, registry.pin):
         with pytest.raises(ClickloomError, match="before `clickloom rebuild`"):
             action(2)
-    assert running.current()[0] == registry.rollback(3) == 3
+    assert running.current().version == registry.rollback(3) == 3
 
 
 def test_model_keeps_serving_while_its_folder_is_away_in_a_swap(registry, publish, tmp_path):
@@ -200,7 +200,7 @@ def test_model_keeps_serving_while_its_folder_is_away_in_a_swap(registry, publis
     running = reader(registry)
     running.current()
     registry.folder.rename(tmp_path / "outgoing")
-    assert running.current()[0] == 1
+    assert running.current().version == 1
 
 
 def test_index_of_a_newer_format_is_not_called_damaged(registry, publish):
@@ -248,7 +248,7 @@ def test_repaired_replica_gets_its_model_and_its_pin_back(registry, publish, syn
     (registry.folder / "2/model.npz").unlink()
     registry.repair()
     assert sync(registry.folder, shared) == shared
-    assert (reader(registry).current()[0], registry.pinned()) == (2, True)
+    assert (reader(registry).current().version, registry.pinned()) == (2, True)
 
 
 def test_copy_from_before_a_new_cluster_does_not_roll_its_model_back(
@@ -279,7 +279,8 @@ def test_constant_lookups_through_100_switches_never_mix_versions(registry, publ
     def look_up():
         seen = set()
         while not done.wait(0.001):
-            version, model = live.current()
+            current = live.current()
+            version, model = current.version, current.model
             assert model.bias == version
             seen.add(version)
         return seen
@@ -294,7 +295,7 @@ def test_constant_lookups_through_100_switches_never_mix_versions(registry, publ
         finally:
             done.set()
     assert len(set.union(*(each.result() for each in readers))) > 10
-    assert live.current()[0] == registry.live_version()
+    assert live.current().version == registry.live_version()
 
 
 def test_two_trainers_killed_at_random_leave_every_version_whole(registry, publish):

@@ -79,8 +79,9 @@ def test_ucoec_is_the_users_ctr_over_that_of_users_who_saw_as_many_ads(model):
 def test_derived_columns_of_the_fitted_rows_do_not_depend_on_their_labels(model):
     rows, clicked, _ = market(10_000)
     flipped = fit_click_model(rows, ~clicked, ModelOptions(trees=0), top_only=True)
-    assert {"query_ad_smoothed_coec", "ad_exposure"} <= set(model.derived(rows)[0])
-    np.testing.assert_equal(flipped.derived(rows), model.derived(rows))
+    ours, theirs = (each.encoder.measures.sources for each in (model, flipped))
+    assert {"query_ad_smoothed_coec", "ad_exposure"} <= {*ours.smoothed, *ours.exposures}
+    np.testing.assert_equal(theirs.numbers(rows, 0), ours.numbers(rows, 0))
 
 
 def test_a_saved_model_predicts_the_same_without_scikit_learn(model, tmp_path):

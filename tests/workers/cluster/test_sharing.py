@@ -208,7 +208,7 @@ def test_models_converge_when_hosts_publish_at_once_and_the_topic_stays_bounded(
         return registry.publish(replace(model, bias=bias), data=data, metrics={}, settings={})
 
     def serving(count):
-        return {(live := r.current()) and (live[0], live[1].bias) for r in readers[:count]}
+        return {(live := r.current()) and (live.version, live.model.bias) for r in readers[:count]}
 
     ensure_topics(projects[0].settings, stop)
     publish(first, 1.0)

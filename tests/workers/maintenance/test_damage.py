@@ -3,13 +3,15 @@
 import json
 import random
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, closing, suppress
 
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
 
+from clickloom_featurestore.embedding.matrix import MatrixWriter
 from clickloom_featurestore.features.online import OnlineReader
+from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.storage.damage import REBUILD, RESTORE, DamageError
 from clickloom_featurestore.storage.signals import UnrecoveredError
 from clickloom_models.errors import ClickloomError
@@ -270,3 +272,24 @@ def test_damaged_index_does_not_let_another_project_replace_the_backup(case, mon
     ingest(other := new_project(tmp_path / "other"), [write_lines(tmp_path / "few", month[:9])])
     with pytest.raises(ClickloomError, match="no file in common"):
         backup(other, target)
+
+
+def test_lost_changes_to_ads_are_logged_again_from_the_impressions(whole, tmp_path):
+    def changes(project):
+        with open_log(project.log) as log:
+            return set(log.scan("catalogue").select("ad_id", "field", "value").collect().rows())
+
+    min((project := copy_of(whole, tmp_path, TIGHT)).log.glob("catalogue-*")).unlink()
+    rebuild(project, allow_loss=True)
+    assert changes(project) == changes(whole) and not verify(project)
+
+
+def test_blanked_live_matrix_is_never_saved(case, tmp_path):
+    project = case.copy(tmp_path)
+    with pytest.raises(DamageError, match=r"live\.matrix"), ExitStack() as resources:
+        writer = resources.enter_context(
+            closing(MatrixWriter(project.matrix, project.settings.embedding))
+        )
+        writer.model.state.words[:] = 0
+        writer.snapshot()
+    assert_frame_equal(case.lookups(project), case.right["lookups"])

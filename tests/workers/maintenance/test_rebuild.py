@@ -42,7 +42,7 @@ def test_killed_rebuild_leaves_the_old_state_and_a_whole_one_carries_on(
     process.wait()
     assert old.manifest() and logged_impressions(old).equals(before)
     assert rebuild(project).relearned_embedding
-    with pytest.raises(ClickloomError, match="Restart it"):
+    with pytest.raises(ClickloomError, match="restart the process"):
         reader.read(user | KEYS)
     rebuilt = OnlineReader(project).read(user | KEYS)
     profiles = [dict(zip(f.fields, f.hashes[:, 0], strict=True)) for f in (served, rebuilt)]
@@ -106,7 +106,7 @@ def test_running_reader_does_not_go_on_with_a_model_that_nothing_replaced(
     only = Selection.of(project.settings, ["prediction"])
 
     def predicted():
-        return reader.read(keys, only=only).values[only.prediction][0, 0]
+        return reader.read(keys, only=only).column("click_probability")[0]
 
     assert 0 < predicted() < 1
     project = new_project(project.folder, {"train.min_clicks": 10**9})

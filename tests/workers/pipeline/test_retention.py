@@ -22,12 +22,13 @@ from clickloom_workers.jobs.dead_letters import write_dead_letters
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.maintenance.backup import backup, restore
 from clickloom_workers.training.checkpoint import draw_window
-from clickloom_workers.training.sample import draw_sample, plan_sample
+from clickloom_workers.training.sample import plan_sample
 from tests.conftest import read_events, wait_until, write_lines
 from tests.reference import Reference, time_us
 from tests.verify import assert_counters_match, logged_impressions
 from tests.workers.maintenance.checks import assert_retained_history_matches
 from tests.workers.maintenance.conftest import DAY_US, RETAINED, TIGHT, copy_of
+from tests.workers.training.samples import draw_sample
 
 
 def stored(folder):

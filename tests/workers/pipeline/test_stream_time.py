@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 import time
 from itertools import groupby
 
@@ -22,7 +23,12 @@ from clickloom_workers.simulator.output import write_events
 from tests.conftest import clickloom, new_project, read_events, write_lines
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.reference import Reference, time_us
-from tests.verify import assert_counters_match, assert_history_matches, logged_impressions
+from tests.verify import (
+    assert_counters_match,
+    assert_history_matches,
+    assert_log_matches,
+    logged_impressions,
+)
 
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
 
@@ -177,14 +183,34 @@ def test_events_from_the_future_count_alike_whenever_they_are_read(
     assert early.manifest().event_counts == late.manifest().event_counts
 
 
-def test_outlier_does_not_pin_its_ads_title_or_its_users_profile(month, make_project):
+def has_title_and_gender(project, row, title, gender):
+    reader, keys = OnlineReader(project), {name: [row[name]] for name in ("ad_id", "user_id")}
+    given = reader.read(keys | {"title": [title], "gender": [gender]})
+    return np.array_equal(reader.read(keys).hashes, given.hashes)
+
+
+@pytest.mark.parametrize("comes_first", [True, False])
+def test_outlier_does_not_pin_its_ads_title_or_its_users_profile(month, make_project, comes_first):
     project, end_ms = make_project(), month[-1]["timestamp"]
-    outlier = stamped(month, now_ms(), title="old words", user_id="u", gender="f")
+    outlier = stamped(month, now_ms(), title="wrong words", user_id="u", gender="f")
     change = stamped(month, end_ms + HOUR_MS, title="new words", user_id="u", gender="m")
-    feed(project, month, outlier, change)
-    reader, keys = OnlineReader(project), {"ad_id": [change[0]["ad_id"]], "user_id": ["u"]}
-    given = reader.read(keys | {"title": ["new words"], "gender": ["m"]})
-    assert np.array_equal(reader.read(keys).hashes, given.hashes)
+    feed(project, *([outlier, month, change] if comes_first else [month, change, outlier]))
+    assert has_title_and_gender(project, change[0], "new words", "m")
+    shutil.rmtree(project.catalogue)
+    rebuild(project)
+    assert has_title_and_gender(project, change[0], "new words", "m")
+
+
+def test_title_of_a_row_that_is_ahead_holds_only_from_its_own_time(month, make_project):
+    project, end_ms = make_project(), month[-1]["timestamp"]
+    ahead = stamped(month, end_ms + 6 * DAY_MS, title="next week", user_id="u", gender="f")
+    times_ms = (end_ms + 600_000 * step for step in range(1, 7 * 144))
+    untitled = stamped(month, *times_ms, title=None, user_id=None)
+    feed(project, month, ahead, untitled[:400])
+    feed(project, untitled[400:700], untitled[700:])
+    reference = Reference(month + ahead + untitled, project.settings)
+    assert_log_matches(project, reference)
+    assert has_title_and_gender(project, ahead[0], "next week", "f")
 
 
 def test_outliers_age_nothing_out_of_retention(month, make_project, tmp_path):

@@ -11,9 +11,10 @@ from clickloom_featurestore.log.manifest import write_manifest
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.storage.checksums import checksum_of
 from clickloom_workers.training.checkpoint import checkpoint_folder, draw_window
-from clickloom_workers.training.sample import draw_sample, plan_sample
+from clickloom_workers.training.sample import plan_sample
 from tests.conftest import new_project
 from tests.workers.training.conftest import IS_CLICK, QUICK, copied, days, feed
+from tests.workers.training.samples import draw_sample
 
 SETTINGS = {"train.checkpoint_rows": 1000, "train.memory": "8MiB", "train.window": "5d"}
 

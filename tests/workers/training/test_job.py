@@ -13,6 +13,7 @@ import pytest
 from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
+from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_featurestore.storage.keys import hash_text
 from clickloom_models.click.fit import ClickFitter
@@ -24,11 +25,20 @@ from clickloom_workers.simulator.traffic import START
 from clickloom_workers.training import gate
 from clickloom_workers.training.health import read_health
 from clickloom_workers.training.job import train
-from clickloom_workers.training.live import live_model, served_model
-from clickloom_workers.training.sample import draw_sample, plan_sample
+from clickloom_workers.training.live import to_judge
+from clickloom_workers.training.sample import plan_sample
 from clickloom_workers.training.scoring import score_live
 from tests.conftest import clickloom
 from tests.workers.training.conftest import DAY_US, IS_CLICK, QUICK, START_US, copied, days, feed
+from tests.workers.training.samples import draw_sample
+
+
+def served_model(project):
+    return LiveModel(project.models).current()
+
+
+def judged_model(project):
+    return to_judge(project, served_model(project))
 
 
 def window(project):
@@ -45,7 +55,7 @@ def test_more_data_publishes_and_the_same_data_keeps(whole, tmp_path):
     card = Registry(project.models).card(2)
     assert (card.data.rows, card.metrics["auc"]) == (24_000, first.auc)
     assert not len(window(project).since(card.data.last_us + 1))
-    assert len(window(project).since(live_model(project).unseen_us)) == first.held_out_rows
+    assert len(window(project).since(judged_model(project).unseen_us)) == first.held_out_rows
     assert [run.result for run in read_health(project).runs[-2:]] == [first, second]
 
 
@@ -100,8 +110,8 @@ def test_spoiled_refit_gives_way_to_the_candidate(whole, tmp_path, monkeypatch, 
 
 
 def test_candidate_stands_in_until_the_served_model_has_rows_of_its_own(early, whole):
-    assert live_model(early).unseen_us < served_model(early).unseen_us
-    assert live_model(whole).unseen_us == served_model(whole).unseen_us
+    assert judged_model(early).unseen_us < served_model(early).unseen_us
+    assert judged_model(whole).unseen_us == served_model(whole).unseen_us
 
 
 def test_better_settings_are_published_with_no_new_rows(whole, tmp_path):
@@ -144,7 +154,7 @@ def test_live_model_with_a_damaged_card_is_not_scored_and_must_be_beaten(whole, 
     (project.models / "1" / "card.json").write_bytes(b"damaged")
     result = train(project)
     assert (result.outcome, result.version) == ("kept", 1) and "at least as good" in result.reason
-    assert not read_health(project).quality and live_model(project) is None
+    assert not read_health(project).quality and served_model(project).unseen_us == 0
     assert train(copied(project, tmp_path / "q")).version == 2
 
 

@@ -90,7 +90,7 @@ def test_killed_trainer_leaves_the_live_model_whole(whole, tmp_path, start):
         time.sleep(delay_s)
         trainer.kill()
         assert trainer.wait() == -9
-        assert OnlineReader(project).model.current()[0] == registry.live_version()
+        assert OnlineReader(project).model.current().version == registry.live_version()
         for version in registry.versions():
             assert (
                 registry.card(version) and np.isfinite(registry.load(version).predict(rows)).all()

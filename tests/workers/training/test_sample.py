@@ -3,8 +3,9 @@ import pytest
 
 from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
-from clickloom_workers.training.sample import draw_sample, most_rows, plan_sample
+from clickloom_workers.training.sample import most_rows, plan_sample
 from tests.workers.training.conftest import DAY_US, copied
+from tests.workers.training.samples import draw_sample
 
 
 def drawn(project, window_us=0):

@@ -9,12 +9,11 @@ import polars as pl
 
 from clickloom_featurestore.concurrency.forks import fork_safe
 from clickloom_featurestore.concurrency.prefetch import prefetched
-from clickloom_featurestore.features.assembler import VersionedModel
 from clickloom_featurestore.features.history import History, open_history
 from clickloom_featurestore.features.retrieval import learned_until_us
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.live_model import LiveModel, VersionedModel
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_featurestore.settings.families import text_fields
 from clickloom_featurestore.storage.atomic_files import replacing
@@ -27,7 +26,7 @@ _FRAME_BYTES = 64 << 20  # writing gives each row its own copy of the text that 
 
 def _frames(history: History, live: VersionedModel | None) -> Iterator[pl.DataFrame]:
     if live:
-        card = Registry(history.project.models).card(live[0])
+        card = Registry(history.project.models).card(live.version)
         learned_us = learned_until_us(history, card.data.last_us)
     for impressions, features in history.logged(model=live):
         table = impressions.select(
@@ -38,7 +37,7 @@ def _frames(history: History, live: VersionedModel | None) -> Iterator[pl.DataFr
         )
         columns = dict(zip(features.names, features.values, strict=True))
         if live:
-            sources = live[1].encoder.measures.sources
+            sources = live.model.encoder.measures.sources
             for name in (*sources.smoothed, *sources.exposures):
                 columns[name] = columns[name].astype(np.float32)  # as the model computes them
             del columns["model_version"]

@@ -39,7 +39,7 @@ def ingest(
         before, causes, done = project.manifest(), Counter[str](), 0
         require_standalone(before)
         files = FileSource(
-            paths,  # type: ignore[arg-type]
+            paths,
             project.settings,
             before.sources,
             scratch,

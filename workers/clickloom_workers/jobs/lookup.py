@@ -28,7 +28,7 @@ def lookup(
     probability, version = values.pop("click_probability"), values.pop("model_version")
     found = Lookup(values, probability, None if version is None else int(version))
     if live and explain:
-        reasons = live[1].explain(features.for_model())
+        reasons = live.model.explain(features.for_model())
         effects = zip(reasons.names, reasons.contributions[:, 0].tolist(), strict=True)
         largest = sorted(effects, key=lambda effect: -abs(effect[1]))
         found.explanation = {name: effect for name, effect in largest if effect}

@@ -4,7 +4,7 @@ The work is done on a snapshot, which then takes the state's place. Until then t
 """
 
 import shutil
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,33 +12,25 @@ import numpy as np
 import polars as pl
 from msgspec.structs import replace
 
-from clickloom_featurestore.catalogue.texts import TextStore
-from clickloom_featurestore.catalogue.writer import CatalogueWriter
 from clickloom_featurestore.embedding.snapshot_index import stored_snapshots
 from clickloom_featurestore.features.history import History
 from clickloom_featurestore.log.manifest import Labels, Manifest, read_manifest
-from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
-from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.stream_time import StreamClock
 from clickloom_featurestore.log.tables import (
-    CATALOGUE_REDO,
+    CATALOGUE,
     IMPRESSIONS,
 )
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.registry import Registry
-from clickloom_featurestore.settings.families import AD, hashed_fields
 from clickloom_featurestore.settings.settings import Settings, differing
 from clickloom_featurestore.storage.damage import RESTORE, DamageError
-from clickloom_featurestore.storage.keys import hash_fields
-from clickloom_featurestore.storage.store import EntryStore
-from clickloom_featurestore.storage.sweep import sweep
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
 from clickloom_models.text.tokens import AdTexts
 from clickloom_workers.maintenance.migrate import migrate_log, recover
 from clickloom_workers.maintenance.repair import (
-    derive_ads,
+    derive_catalogue,
     derive_join_state,
     drop_missing_files,
     unusable_parts,
@@ -47,11 +39,9 @@ from clickloom_workers.maintenance.snapshot import replace_state, snapshot
 from clickloom_workers.maintenance.verify import RECORDS, verify
 from clickloom_workers.pipeline.click_outages import LabelWatch
 from clickloom_workers.pipeline.embed import Embed
-from clickloom_workers.pipeline.profiles import profiles_before
 from clickloom_workers.pipeline.recount import Progress, recount
 from clickloom_workers.pipeline.retention_checkpoint import (
     family_fingerprints,
-    open_entries,
     write_checkpoint,
 )
 from clickloom_workers.training.health import trainer_lock
@@ -108,7 +98,7 @@ def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Pro
     """With the stores of the join. Returns whether the embedding was learned afresh."""
     settings, fingerprint = copy.settings, copy.settings.fingerprint()
     with LogWriter(copy.log, fingerprint) as writer:
-        drop_missing_files(writer)
+        shortened = drop_missing_files(writer)
         is_checkpoint_usable = old.checkpoint and (copy.log / old.checkpoint.folder).exists()
         writer.amend(
             checkpoint=old.checkpoint
@@ -135,12 +125,9 @@ def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Pro
             _relearn(copy, writer, on_progress)
         if not copy.join_state.exists():
             derive_join_state(copy, writer.log)
-        lacks_profiles = not _begins_with(fingerprint["attributes"], old.fingerprint["attributes"])
-        if not copy.catalogue.exists():
-            derive_ads(copy, writer.log)
-            lacks_profiles = True
-        if lacks_profiles:
-            _recount_profiles(copy, writer.log)
+        keeps_profiles = _begins_with(fingerprint["attributes"], old.fingerprint["attributes"])
+        if not (keeps_profiles and copy.catalogue.exists()):
+            derive_catalogue(copy, writer, clock.shown_us, CATALOGUE in shortened)
     return embedding
 
 
@@ -221,19 +208,3 @@ def _relearn(copy: Project, writer: LogWriter, on_progress: Progress) -> None:
         writer.rewrite(IMPRESSIONS, lambda _: True, score)
         embed.learn(log, log.manifest.labels)
     writer.flush()
-
-
-def _recount_profiles(copy: Project, log: Log) -> None:
-    """A profile's entries are numbered by attribute. The ads' entries stay as they are."""
-    memory, fields = copy.settings.join.table_bytes, hashed_fields(copy.settings.attributes)
-    time_us = log.manifest.newest_us
-    with EntryStore(copy.catalogue, memory) as store:
-        redo(store, log, CATALOGUE_REDO)
-    with open_entries(copy.catalogue, memory) as disk:
-        for _ in sweep(disk, profiles_before(copy.log, END_OF_TIME_US)):
-            pass
-    with EntryStore(copy.catalogue, memory) as store, closing(TextStore(copy.catalogue)) as texts:
-        for rows in log.batches(IMPRESSIONS, 0, len(store.table.entries) // (4 * len(fields))):
-            hashes = hash_fields(rows, fields)
-            hashes[AD] = 0
-            CatalogueWriter(store, texts).resolve(rows, hashes, log, time_us, time_us)

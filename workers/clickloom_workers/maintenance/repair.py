@@ -1,5 +1,6 @@
 """A rebuild's work on damaged state: dropping what is lost, and deriving the join's stores."""
 
+from collections import deque
 from collections.abc import Collection
 from contextlib import closing
 from pathlib import Path
@@ -9,8 +10,9 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.catalogue.writer import CatalogueWriter
-from clickloom_featurestore.log.manifest import EventCounts, Manifest, Segment
+from clickloom_featurestore.log.manifest import END_OF_TIME_US, EventCounts, Manifest, Segment
 from clickloom_featurestore.log.reader import Log
+from clickloom_featurestore.log.redo import redo
 from clickloom_featurestore.log.tables import (
     CATALOGUE,
     CATALOGUE_REDO,
@@ -21,15 +23,21 @@ from clickloom_featurestore.log.tables import (
 )
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.settings.families import hashed_fields
+from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.store import EntryStore
+from clickloom_featurestore.storage.sweep import sweep
+from clickloom_workers.pipeline.join import SHOWN_US
 from clickloom_workers.pipeline.join_state import replay_join_state
+from clickloom_workers.pipeline.profiles import profiles_before
+from clickloom_workers.pipeline.retention_checkpoint import open_entries
 
 
 def unusable_parts(project: Project, manifest: Manifest, damaged: Collection[Path]) -> set[Path]:
     """The damaged files, and the folders that cannot be used without them."""
     needs: dict[Path, tuple[str, ...]] = {
         project.join_state: (JOIN_REDO, IMPRESSIONS, CLICKS, UNJOINED),
-        project.catalogue: (CATALOGUE_REDO,),
+        project.catalogue: (CATALOGUE_REDO, CATALOGUE),
     }
     if manifest.checkpoint:
         needs[project.log / manifest.checkpoint.folder] = ()
@@ -41,8 +49,11 @@ def unusable_parts(project: Project, manifest: Manifest, damaged: Collection[Pat
     return parts
 
 
-def drop_missing_files(writer: LogWriter) -> None:
-    """Unlist the files that this copy of the log lacks. Their events can then be read again."""
+def drop_missing_files(writer: LogWriter) -> set[str]:
+    """Unlist the files that this copy of the log lacks. Their events can then be read again.
+
+    Returns the tables that have lost rows.
+    """
     before = writer.manifest
     tables = {
         name: replace(
@@ -50,13 +61,18 @@ def drop_missing_files(writer: LogWriter) -> None:
         )
         for name, table in before.tables.items()
     }
+    shortened = {name for name, table in tables.items() if table != before.tables[name]}
     writer.amend(tables=tables)
+    if shortened - {JOIN_REDO, CATALOGUE_REDO}:  # or `ingest` would skip the files that had them
+        writer.amend(
+            sources={name: each for name, each in before.sources.items() if name != "files"}
+        )
     lost = {
         name: set(before.table(name).segments) - set(writer.manifest.table(name).segments)
         for name in (IMPRESSIONS, CLICKS)
     }
     if not any(lost.values()):
-        return
+        return shortened
     impressions, clicks = (sum(s.stop - s.first for s in lost[name]) for name in lost)
     log = writer.log
 
@@ -77,10 +93,8 @@ def drop_missing_files(writer: LogWriter) -> None:
     # These could stand for lost rows, which would then be taken for duplicates.
     within = pl.any_horizontal(pl.col("time_us").is_between(*span) for span in spans)
     writer.rewrite(UNJOINED, is_near, lambda rows: rows.filter(~within).collect())
-    sources = {name: each for name, each in before.sources.items() if name != "files"}
-    writer.amend(
-        event_counts=before.event_counts.plus(EventCounts(impressions, clicks), -1), sources=sources
-    )
+    writer.amend(event_counts=before.event_counts.plus(EventCounts(impressions, clicks), -1))
+    return shortened
 
 
 def derive_join_state(project: Project, log: Log) -> None:
@@ -89,13 +103,37 @@ def derive_join_state(project: Project, log: Log) -> None:
         store.advance(log.manifest.ends(JOIN_REDO))
 
 
-def derive_ads(project: Project, log: Log) -> None:
-    """The catalogue, but for its profiles."""
+def derive_catalogue(project: Project, writer: LogWriter, shown_us: int, ads_lost: bool) -> None:
+    """Of a catalogue that exists, only the profiles: their entries are numbered by attribute."""
+    log, is_new = writer.log, not project.catalogue.exists()
+    if not is_new:
+        _drop_profiles(project, log)
     with (
         EntryStore(project.catalogue, project.settings.join.table_bytes) as store,
         closing(TextStore(project.catalogue)) as texts,
     ):
-        for changes in log.batches(CATALOGUE, 0, len(store.table.entries) // 32):
-            CatalogueWriter(store, texts).replay(changes)
-        texts.put(pl.Series(dtype=pl.String), log.manifest.table(CATALOGUE).stop)
-        store.advance(log.manifest.ends(CATALOGUE_REDO))
+        if is_new:
+            for changes in log.batches(CATALOGUE, 0, 1 << 16):
+                texts.put(changes["value"], 0)
+            texts.put(pl.Series(dtype=pl.String), log.manifest.table(CATALOGUE).stop)
+        catalogue, changes_wanted = (
+            CatalogueWriter(store, texts),
+            log.scan(CATALOGUE).filter(is_new),
+        )
+        deque(catalogue.replay(log, changes_wanted, log.scan(IMPRESSIONS), shown_us), maxlen=0)
+        # The impressions still hold the ads' fields, so those that were lost are logged again.
+        for rows in (
+            log.batches(IMPRESSIONS, 0, len(store.table.entries) // 128) if ads_lost else ()
+        ):
+            hashes = hash_fields(rows, hashed_fields(project.settings.attributes))
+            found = catalogue.resolve(rows, hashes, writer.log, shown_us, shown_us).changes
+            writer.commit({CATALOGUE: found}, EventCounts(), log.manifest.newest_us, {})
+        store.advance(log.manifest.ends(CATALOGUE_REDO) | ({SHOWN_US: shown_us} if is_new else {}))
+
+
+def _drop_profiles(project: Project, log: Log) -> None:
+    memory = project.settings.join.table_bytes
+    with EntryStore(project.catalogue, memory) as store:
+        redo(store, log, CATALOGUE_REDO)
+    with open_entries(project.catalogue, memory) as disk:
+        deque(sweep(disk, profiles_before(project.log, END_OF_TIME_US)), maxlen=0)

@@ -24,6 +24,8 @@ from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Kind, rows_of
 from clickloom_workers.pipeline.join_state import JoinState, Window
 
+SHOWN_US = "shown_us"  # in the catalogue's position: it has learned the impressions up to here
+
 
 @dataclass(frozen=True, slots=True)
 class Facts:
@@ -65,6 +67,12 @@ class Join:
         self._stores = {JOIN_REDO: join_state, CATALOGUE_REDO: catalogue}
         for table, store in self._stores.items():
             redo(store, writer.log, table)
+        self._shown_us = catalogue.position.get(SHOWN_US, self.clock.shown_us)
+        self._waiting_us = self._shown_us + 1  # no outlier is earlier
+
+    @property
+    def is_behind_clock(self) -> bool:
+        return self._shown_us != self.clock.shown_us
 
     @property
     def stores(self) -> tuple[EntryStore, EntryStore]:
@@ -79,7 +87,7 @@ class Join:
         shown.replace_column(self._columns.index("id"), pl.Series("id", entered.ids))
         shown = rows_of(shown, np.flatnonzero(kept))
         hashes = hash_fields(shown, self._fields)
-        log, before_us = self._writer.log, self.clock.shown_us
+        log, before_us = self._writer.log, self._shown_us
         is_new = entered.ids != 0
         times_us, positions = (events[name].to_numpy()[is_new] for name in ("time_us", "position"))
         self.clock.add_impressions(times_us, positions, hashes[USER][is_new[kept]])
@@ -87,22 +95,25 @@ class Join:
             *(entered.clicks[name].to_numpy() for name in ("time_us", "click_us"))
         )
         self.clock.advance(log.manifest)
-        shown, changes, catalogue_redo = self._catalogue.resolve(
-            shown, hashes, log, before_us, self.clock.shown_us
-        )
+        after_us, images = self.clock.shown_us, []
+        if not before_us <= after_us < self._waiting_us:
+            images = list(self._catalogue.follow(log, before_us, after_us))
+        self._shown_us, self._waiting_us = after_us, self.clock.waiting_us
+        shown, changes, changed = self._catalogue.resolve(shown, hashes, log, before_us, after_us)
         if is_ad.any():
             shown, hashes = shown.filter(~is_ad[kept]), np.compress(~is_ad[kept], hashes, axis=1)
         rest = {
             CATALOGUE: changes,
             UNJOINED: entered.unjoined,
             JOIN_REDO: entered.redo,
-            CATALOGUE_REDO: catalogue_redo,
+            CATALOGUE_REDO: pl.concat([*images, changed]),
         }
         event_counts = replace(entered.event_counts, ads=int(is_ad.sum()))
         return Facts(shown, hashes, entered.clicks, rest, event_counts)
 
     def settle(self) -> None:
         """Call after each commit, and now and then when idle."""
+        self._catalogue.store.advance({SHOWN_US: self._shown_us})
         for table, store in self._stores.items():
             store.advance(self._writer.manifest.ends(table))
             store.flush_if_due()

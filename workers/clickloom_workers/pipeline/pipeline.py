@@ -142,7 +142,7 @@ class Pipeline:
         """With no events, windows may close, and the wall clock may reach events stamped ahead."""
         self._join.clock.advance(self.manifest)
         is_later = self._join.clock.time_us != self.manifest.newest_us
-        return is_later or self._watch.labels != self.manifest.labels
+        return is_later or self._join.is_behind_clock or self._watch.labels != self.manifest.labels
 
     def _learn(self) -> None:
         if self._watch.is_due(self._watermark_us):

@@ -1,6 +1,6 @@
 """Files as a source of batches: sorted by time, and each record exactly once."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
@@ -20,7 +20,7 @@ from clickloom_workers.events.batch import Batch, Kind, batch_limit, event_schem
 from clickloom_workers.events.layouts import layout_of
 from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.file_reader import Chunk, FileReader
-from clickloom_workers.reading.inputs import find_inputs
+from clickloom_workers.reading.inputs import Input, find_inputs
 from clickloom_workers.reading.overlaps import Overlaps
 from clickloom_workers.reading.refusal import refusal_of
 from clickloom_workers.reading.sorting import Key, Sorter, Spool, key_at
@@ -50,7 +50,7 @@ class FileSource:
 
     def __init__(
         self,
-        paths: list[str],
+        paths: Sequence[Path | str | Input],
         settings: Settings,
         sources: Mapping[str, Any],
         scratch: Path,

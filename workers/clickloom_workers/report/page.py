@@ -8,6 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry.live_model import LiveModel
 from clickloom_featurestore.registry.registry import Card, Registry
 from clickloom_featurestore.storage.atomic_files import replacing
 from clickloom_models.errors import ClickloomError
@@ -18,7 +19,7 @@ from clickloom_workers.report.quality import score_unseen
 from clickloom_workers.report.traffic import read_latest, read_timeline
 from clickloom_workers.runtime.display import moment, printable
 from clickloom_workers.training.health import read_health
-from clickloom_workers.training.live import live_model
+from clickloom_workers.training.live import to_judge
 from clickloom_workers.training.sample import Progress
 
 _VERSIONS = 12
@@ -36,7 +37,8 @@ def write_report(
 
 def render_report(project: Project, on_progress: Progress = lambda done, total: None) -> str:
     """The page's HTML. A writer may run meanwhile; a training run under way is waited for."""
-    vitals, live = read_vitals(project), live_model(project)
+    vitals, served = read_vitals(project), LiveModel(project.models).current()
+    live = to_judge(project, served) if served and served.unseen_us else None
     with open_log(project.log) as log:
         timeline, latest = read_timeline(log), read_latest(log, vitals.labels)
     checks, delays_s = run_checks(vitals), latest.delays_s

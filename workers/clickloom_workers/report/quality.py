@@ -10,6 +10,7 @@ from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.features.views import feature_views
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry.live_model import VersionedModel
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models import metrics
 from clickloom_models.click.model import ClickModel
@@ -17,7 +18,6 @@ from clickloom_models.jit import Array
 from clickloom_workers.evaluation.comparison import gain
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import trainer_lock
-from clickloom_workers.training.live import Live
 from clickloom_workers.training.sample import Progress, Sample, plan_sample
 
 _LEAST_CLICKS = 10
@@ -50,7 +50,7 @@ class Unseen:
     gains: dict[str, metrics.Interval]  # percent of 1 - AUC, the largest first
 
 
-def score_unseen(project: Project, live: Live, on_progress: Progress) -> Unseen | None:
+def score_unseen(project: Project, live: VersionedModel, on_progress: Progress) -> Unseen | None:
     """Uses the rows that a training run would sample now, so it can reuse that checkpoint."""
     with trainer_lock(project):
         labels = read_labels(project)

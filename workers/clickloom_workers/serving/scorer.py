@@ -8,7 +8,7 @@ import numpy as np
 from clickloom_featurestore.features.assembler import Features
 from clickloom_featurestore.features.online import Columns, OnlineReader
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.live_model import LiveModel, VersionedModel
 from clickloom_featurestore.settings.families import AD_FIELDS, CONTEXT_FIELDS
 from clickloom_featurestore.storage.keys import as_text
 from clickloom_models.click.model import ClickModel
@@ -50,15 +50,16 @@ class Scorer:
             self._read(self._failed)
             self._failed = None
         features = self._read(_MADE_UP)
-        version, model = self._live()
-        model.predict(features.for_model())
-        return Ready(version, _age_s(features))
+        live = self._live()
+        live.model.predict(features.for_model())
+        return Ready(live.version, _age_s(features))
 
     def score(self, request: Request) -> Scores:
         if not request.ads:
             ready = self.check()
             return Scores(ready.model_version, ready.data_age_seconds, [])
-        version, model = self._live()
+        live = self._live()
+        version, model = live.version, live.model
         ads = [ad if isinstance(ad, Ad) else Ad(ad) for ad in request.ads]
         *given, bids = zip(*map(_ad_values, ads), strict=True)
         if 0 < bids.count(None) < len(bids):
@@ -100,7 +101,7 @@ class Scorer:
                 self._reader, self._reopen_at_s = None, time.monotonic() + _REOPEN_S
             raise
 
-    def _live(self) -> tuple[int, ClickModel]:
+    def _live(self) -> VersionedModel:
         if (live := self._model.current()) is None:
             raise ClickloomError("There is no model to score with yet. Run `clickloom train`.")
         return live

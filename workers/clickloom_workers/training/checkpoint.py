@@ -75,7 +75,7 @@ def discard_checkpoint(project: Project) -> None:
 
 
 def draw_window(history: History, plan: Plan, on_progress: Progress) -> Sample:
-    """The same as `draw_sample`. It moves the checkpoint forward if that is due."""
+    """The plan's rows, as a replay of the whole log gives them. It moves the checkpoint if due."""
 
     def draw(saved: _Checkpoint) -> Sample:
         saved = _moved(history, saved if saved.holds(plan) else _Checkpoint(), plan, on_progress)

@@ -10,6 +10,7 @@ from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import ClickOutage, click_outage, read_labels
 from clickloom_featurestore.log.manifest import read_manifest
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry.live_model import LiveModel, VersionedModel
 from clickloom_featurestore.registry.registry import DataRange, Index, Registry
 from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.model import ClickModel
@@ -19,10 +20,8 @@ from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import Run, record, trainer_lock
 from clickloom_workers.training.live import (
-    Live,
     holds_forgotten,
     keep_candidate,
-    served_model,
     to_judge,
 )
 from clickloom_workers.training.result import TrainResult
@@ -53,7 +52,11 @@ def train(project: Project, on_progress: Progress = lambda done, total: None) ->
 
 def _train(project: Project, on_progress: Progress) -> TrainResult:
     index = Registry(project.models).index()
-    settings, labels, live = project.settings.train, read_labels(project), served_model(project)
+    settings, labels, live = (
+        project.settings.train,
+        read_labels(project),
+        LiveModel(project.models).current(),
+    )
     result = TrainResult(outcome="unfit", version=live.version if live else None, reason="")
     with open_history(project) as history:
         if outage := click_outage(labels, history.log.manifest):
@@ -96,7 +99,7 @@ def _fit_and_judge(
     project: Project,
     sample: Sample,
     held: Sample,
-    live: Live | None,
+    live: VersionedModel | None,
     index: Index,
     result: TrainResult,
 ) -> TrainResult:
@@ -124,7 +127,7 @@ def _fit_and_judge(
     seen = len(sample) if refitted else result.rows
     version = _publish(project, refitted or model, sample, seen, found, index)
     candidate_us, served_us = sample.rows.times_us[[result.rows - 1, seen - 1]].tolist()
-    keep_candidate(project, Live(version, model, candidate_us + 1), served_us + 1)
+    keep_candidate(project, VersionedModel(version, model, candidate_us + 1), served_us + 1)
     reason = f"Model {version} passed the gate, and is live."
     if (serving := Registry(project.models).live_version()) != version:
         why = "is pinned" if Registry(project.models).pinned() else "was rolled back to meanwhile"

@@ -4,45 +4,23 @@ The one that serves was refitted to the gate's rows, so at first no rows are fai
 enough have come, its candidate stands in for it. That copy is disposable.
 """
 
-import logging
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
-from clickloom_featurestore.registry.live_model import LiveModel
+from clickloom_featurestore.registry.live_model import VersionedModel
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_models.click.archive import read_archive, write_archive
-from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.training.health import last_forget
-
-_log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True, slots=True)
-class Live:
-    version: int
-    model: ClickModel
-    unseen_us: int  # it was fitted to nothing from here on; 0 if its card is damaged
 
 
 @dataclass(frozen=True, slots=True)
 class _StandIn:
-    candidate: Live
+    candidate: VersionedModel
     served_unseen_us: int  # After a restore, a version's number alone may name another model.
-
-
-def served_model(project: Project) -> Live | None:
-    """The one that readers serve, which is an earlier version if the newest is damaged."""
-    if (current := LiveModel(project.models).current()) is None:
-        return None
-    try:
-        return Live(*current, Registry(project.models).card(current[0]).data.last_us + 1)
-    except ClickloomError as error:  # It still serves, so a candidate must still beat it.
-        _log.warning("%s", error)
-        return Live(*current, 0)
 
 
 def holds_forgotten(project: Project, version: int) -> bool:
@@ -54,13 +32,7 @@ def holds_forgotten(project: Project, version: int) -> bool:
     return True
 
 
-def live_model(project: Project) -> Live | None:
-    """The live version, to be judged on the newest rows, if any are known to be fair to it."""
-    served = served_model(project)
-    return to_judge(project, served) if served and served.unseen_us else None
-
-
-def to_judge(project: Project, served: Live) -> Live:
+def to_judge(project: Project, served: VersionedModel) -> VersionedModel:
     """Its candidate, until the labels since the refit span as long as the gate's rows did."""
     with suppress(ClickloomError):
         kept = read_archive(_path(project), _StandIn)
@@ -74,7 +46,7 @@ def to_judge(project: Project, served: Live) -> Live:
     return served
 
 
-def keep_candidate(project: Project, candidate: Live, served_unseen_us: int) -> None:
+def keep_candidate(project: Project, candidate: VersionedModel, served_unseen_us: int) -> None:
     """The caller holds the trainer's lock."""
     path = _path(project)
     path.parent.mkdir(exist_ok=True)

@@ -11,7 +11,6 @@ from typing import Self
 import numpy as np
 import polars as pl
 
-from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.history import History, Replay, Replayed
 from clickloom_featurestore.features.selection import Selection
 from clickloom_featurestore.labels import ClickOutage, Labels
@@ -155,12 +154,3 @@ def replay_rows(
     for part in history.logged_until(replay, plan.stop_us, plan.choose):
         on_progress(replay.now_us - first_us, plan.stop_us - first_us)
         yield plan.thin(Sample.of(part))
-
-
-def draw_sample(
-    history: History, plan: Plan, on_progress: Progress = lambda done, total: None
-) -> Sample:
-    """The plan's rows, from a replay of the whole log."""
-    settings = history.project.settings
-    with history.replay(CounterLayout.of(settings)) as replay:
-        return Sample.joined(settings, replay_rows(history, replay, plan, on_progress))

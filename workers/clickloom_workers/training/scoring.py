@@ -7,13 +7,13 @@ import numpy as np
 from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.registry.live_model import LiveModel, VersionedModel
 from clickloom_models import metrics
 from clickloom_models.click.model import ClickModel
 from clickloom_models.click.sources import CLOCK
 from clickloom_models.jit import Array
 from clickloom_workers.training.checkpoint import draw_newest
 from clickloom_workers.training.health import LiveQuality, read_health, record, trainer_lock
-from clickloom_workers.training.live import Live, served_model
 from clickloom_workers.training.sample import Sample, plan_since
 
 _LEAST_CLICKS = 400  # so that chance moves calibration by about 5%
@@ -29,7 +29,7 @@ def measures(sample: Sample, predicted: Array) -> dict[str, float | None]:
 def score_live(project: Project) -> LiveQuality | None:
     """Score and record the labels closed since the last score, or wait for more of them."""
     with trainer_lock(project):
-        labels, live = read_labels(project), served_model(project)
+        labels, live = read_labels(project), LiveModel(project.models).current()
         if live is None or (start_us := _scored_until(project, live)) >= labels.closed_us:
             return None
         with open_history(project) as history:
@@ -37,7 +37,7 @@ def score_live(project: Project) -> LiveQuality | None:
         return score_sample(project, live, sample)
 
 
-def score_sample(project: Project, live: Live, sample: Sample) -> LiveQuality | None:
+def score_sample(project: Project, live: VersionedModel, sample: Sample) -> LiveQuality | None:
     """The caller holds the trainer's lock."""
     sample = sample.since(_scored_until(project, live))
     if not live.unseen_us or sample.clicked.sum() < _LEAST_CLICKS:
@@ -55,7 +55,7 @@ def score_sample(project: Project, live: Live, sample: Sample) -> LiveQuality | 
     return quality
 
 
-def _scored_until(project: Project, live: Live) -> int:
+def _scored_until(project: Project, live: VersionedModel) -> int:
     return max([live.unseen_us, *(each.stop_us for each in read_health(project).quality[-1:])])
 
 
