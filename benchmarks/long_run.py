@@ -21,7 +21,6 @@ from clickloom_featurestore.log.reader import END_OF_TIME_US
 from clickloom_featurestore.project import Project
 from clickloom_workers.pipeline.pipeline import open_pipeline
 from clickloom_workers.reading.files import FileSource
-from clickloom_workers.runtime.allocators import reuse_freed_memory
 from clickloom_workers.simulator.market import Market
 from clickloom_workers.simulator.output import write_events
 
@@ -67,7 +66,6 @@ class LongRun(Benchmark):
         return {"retention": self._run}
 
     def _run(self) -> Iterator[Row]:
-        reuse_freed_memory()
         folder = self.new_folder()
         (folder / "clickloom.toml").write_text(SETTINGS)
         project, events = Project.open(folder), folder / "events.jsonl"

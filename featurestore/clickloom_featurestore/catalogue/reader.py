@@ -11,7 +11,7 @@ from clickloom_featurestore.catalogue.entries import AD_SALT, FIELD_ENTRY, USER_
 from clickloom_featurestore.catalogue.text_pool import TextPool
 from clickloom_featurestore.settings.families import AD, AD_FIELDS, AD_PART, PROFILE_PART, USER
 from clickloom_featurestore.storage.reader import EntryReader
-from clickloom_featurestore.storage.rocks import POSITION_KEY, TEXTS, Secondary, open_read_only
+from clickloom_featurestore.storage.rocks import TEXTS, Secondary, open_read_only
 from clickloom_featurestore.storage.signals import UnrecoveredError
 from clickloom_models.hashing import combine
 from clickloom_models.jit import Array, kernel
@@ -46,16 +46,16 @@ class CatalogueReader:
 
     def _fetch(self, keys: list[bytes]) -> list[bytes | None]:
         """The writer stores a text just after the entry that names it, so a miss is retried."""
-        wanted, deadline = sorted(set(keys) - {POSITION_KEY}), time.monotonic() + _PATIENCE_SECONDS
-        texts, pause_s = self._database.get(wanted, self._last_miss), 0.0
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        texts, pause_s = self._database.get(keys, self._last_miss), 0.0
         while None in texts:
             if time.monotonic() > deadline:
                 open_read_only(self._path)  # raises if a file is damaged
                 raise UnrecoveredError(self._path)
             time.sleep(pause_s)
             self._last_miss, pause_s = object(), 0.002
-            texts = self._database.get(wanted, self._last_miss)
-        return list(map(dict(zip(wanted, texts, strict=True)).get, keys))
+            texts = self._database.get(keys, self._last_miss)
+        return texts
 
     def complete(self, hashes: Array) -> None:
         """Fill in the ad's fields and the user's profile, where `hashes[field, row]` lacks them."""

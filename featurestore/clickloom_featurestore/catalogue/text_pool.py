@@ -55,8 +55,10 @@ class TextPool:
             if _locate(self._extents, self._generation, hashes, starts, offsets):
                 keys = np.unique(hashes[starts < 0])
                 if not self._add(keys, [text or b"" for text in self._fetch(encode_keys(keys))]):
-                    texts = self._fetch(encode_keys(hashes))
-                    return Strings.of((text or b"").decode() for text in texts)
+                    texts = iter(self._fetch(encode_keys(hashes[hashes != 0])))
+                    return Strings.of(
+                        (next(texts) or b"").decode() if key else "" for key in hashes
+                    )
                 _locate(self._extents, self._generation, hashes, starts, offsets)
             data = _copy(self._pool, starts, offsets)
         offsets.flags.writeable = data.flags.writeable = False

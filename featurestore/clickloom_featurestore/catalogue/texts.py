@@ -65,8 +65,6 @@ class TextStore:
     def _fetch(self, keys: list[bytes]) -> list[bytes | None]:
         with naming_damage(self.path):
             texts: list[bytes | None] = self._database.get(keys)  # type: ignore[arg-type, assignment]
-        if not all(text or key == POSITION_KEY for key, text in zip(keys, texts, strict=True)):
+        if not all(texts):
             raise DamageError(self.path, "it lacks a text of the catalogue", REBUILD)
-        return [
-            None if key == POSITION_KEY else text for key, text in zip(keys, texts, strict=True)
-        ]
+        return texts

@@ -85,6 +85,7 @@ class LogWriter:
         self.manifest = replace(read_manifest(folder), fingerprint=fingerprint)
         write_manifest(folder, self.manifest)
         self._merger = ThreadPoolExecutor(1, "merge", give_way)
+        self._syncer, self._syncs = ThreadPoolExecutor(1, "sync"), list[Future[None]]()
         self._merge: _Merge | None = None
         listed = {s.file for table in self.manifest.tables.values() for s in table.segments}
         listed |= {self.manifest.checkpoint.folder} if self.manifest.checkpoint else set()
@@ -98,6 +99,7 @@ class LogWriter:
         self._merger.shutdown()
         if failure is None:
             self.flush()
+        self._syncer.shutdown()
 
     @property
     def log(self) -> Log:
@@ -173,7 +175,9 @@ class LogWriter:
 
     def _write(self, table: str, frame: pl.DataFrame, merges: int = 0) -> Segment:
         rows = frame.to_arrow(compat_level=pl.CompatLevel.newest())
-        return self._write_arrow(table, rows, merges, int(frame.estimated_size()))
+        segment = self._write_arrow(table, rows, merges, int(frame.estimated_size()))
+        self._syncs.append(self._syncer.submit(sync, self.folder / segment.file))
+        return segment
 
     def _write_merged(self, table: str, parts: tuple[Segment, ...]) -> Segment:
         """Polars would read them on its shared threads, and keep the next batch waiting."""
@@ -183,7 +187,9 @@ class LogWriter:
         rows = [file.read(use_threads=False) for file in files]
         # Files of different writers name the type of text differently.
         alike = pa.concat_tables(each.cast(rows[-1].schema) for each in rows)
-        return self._write_arrow(table, alike, parts[0].merges + 1, alike.nbytes)
+        segment = self._write_arrow(table, alike, parts[0].merges + 1, alike.nbytes)
+        sync(self.folder / segment.file)
+        return segment
 
     def _write_arrow(self, table: str, rows: pa.Table, merges: int, size: int) -> Segment:
         """`size` counts text that rows share for each of them."""
@@ -205,7 +211,6 @@ class LogWriter:
             write_statistics=["seq", "time_us"],
             store_schema=False,
         )
-        sync(self.folder / name)
         min_us, max_us = pc.min_max(rows["time_us"]).as_py().values() if timed else (0, 0)
         return with_checksum(
             self.folder, Segment(name, first, stop, min_us, max_us, merges, weight=weight)
@@ -213,6 +218,8 @@ class LogWriter:
 
     def _publish(self, tables: dict[str, Table], **changes: Any) -> None:
         manifest = replace(self.manifest, tables=tables, **changes)
+        while self._syncs:  # each began while the next file was written
+            self._syncs.pop().result()
         sync(self.folder)
         write_manifest(self.folder, manifest)
         self.manifest = manifest

@@ -40,11 +40,12 @@ def encode_keys(keys: Array) -> list[bytes]:
 
 def decode_entries(keys: Array, values: list[bytes | None]) -> tuple[Array, Array]:
     """The entries of these keys in order, and how many each has."""
-    counts = np.array([len(value) // _VALUE_BYTES if value else 0 for value in values], np.int64)
-    words = np.empty((counts.sum(), 4), np.uint64)
-    words[:, 0] = np.repeat(keys, counts)
-    words[:, 1:] = np.frombuffer(b"".join(filter(None, values)), np.uint64).reshape(-1, 3)
-    return words.view(ENTRY).ravel(), counts
+    found = [value or b"" for value in values]
+    counts = np.fromiter(map(len, found), np.int64, len(found)) // _VALUE_BYTES
+    stored = np.frombuffer(b"".join(found), np.uint64).reshape(-1, 3)
+    words = np.empty((len(stored), 4), np.uint64)
+    words[:, 0], words[:, 1:] = keys.repeat(counts), stored
+    return np.frombuffer(words, ENTRY), counts
 
 
 @kernel

@@ -237,9 +237,9 @@ def gather(
     """A reader's copy of each key's entries, to an equal share of `out`.
 
     A count is COLD if the key must be sought on disk, and BUSY if its shard stayed locked.
-    Returns the number of those.
+    Returns the lowest count.
     """
-    width, unsettled = len(out) // max(len(keys), 1), 0
+    width, lowest = len(out) // max(len(keys), 1), 0
     for index in range(len(keys)):
         ahead = keys[min(index + LOOKAHEAD, len(keys) - 1)]
         prefetch(entries, word_of(entries, ahead))
@@ -257,5 +257,5 @@ def gather(
         if count == 0 and key != 0 and may_hold(stored, key):
             count = COLD
         counts[index] = count
-        unsettled += count < 0
-    return unsettled
+        lowest = min(lowest, count)
+    return lowest

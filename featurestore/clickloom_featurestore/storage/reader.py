@@ -71,12 +71,12 @@ class EntryReader:
             self._check_at = now + _CHECK_EVERY_SECONDS
         while True:
             seen, signals, table, stored = self._current()
-            unsettled = gather(table.entries, table.versions, stored, keys, entries, counts)
+            lowest = gather(table.entries, table.versions, stored, keys, entries, counts)
             if self._signalled() != seen:
                 continue  # the table may have been freed, or have lost keys that the filter lacks
-            if not unsettled:
+            if lowest >= 0:
                 break
-            if counts.min() != BUSY:
+            if lowest != BUSY:
                 self._cache().settle(keys, entries, counts, signals)
                 break
             self._wait_for_shard(now + _PATIENCE_SECONDS, seen)

@@ -145,12 +145,17 @@ class Secondary:
         `flushes` is how many the writer is known to have made. A secondary passes over a damaged
         file in silence, and shows an earlier state with fewer.
         """
-        own = self._by_process.setdefault(os.getpid(), _Following())
-        with own.lock, naming_damage(self._path):
-            if own.database is None or change != own.change or own.flushes < flushes:
-                self._catch_up(own, flushes)
-            own.change = change
-            return own.database.get(keys)  # type: ignore[union-attr, arg-type, return-value]
+        process = os.getpid()
+        own = self._by_process.get(process) or self._by_process.setdefault(process, _Following())
+        with own.lock:
+            try:
+                if own.database is None or change != own.change or own.flushes < flushes:
+                    self._catch_up(own, flushes)
+                own.change = change
+                return own.database.get(keys)  # type: ignore[union-attr, arg-type, return-value]
+            except Exception:
+                with naming_damage(self._path):  # only now, since every lookup comes here
+                    raise
 
     def position(self, change: object) -> dict[str, int]:
         return msgspec.json.decode(self.get([POSITION_KEY], change)[0] or b"{}")

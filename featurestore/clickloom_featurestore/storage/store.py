@@ -178,8 +178,11 @@ class EntryStore:
             or time.monotonic() > self._flush_time + _FLUSH_AFTER_SECONDS
         )
         if due and self._flush is None and not self._scratch:
-            aside = partial(write_aside, gives_way=self.has_slack)
-            self._start_flush(aside if self._dirty_keys > _MANY_KEYS else write_here)
+            self.flush_in_background()
+
+    def flush_in_background(self) -> None:
+        aside = partial(write_aside, gives_way=self.has_slack)
+        self._start_flush(aside if self._dirty_keys > _MANY_KEYS else write_here)
 
     def _try_reserve(self, keys: Array, slots: Array) -> Array | None:
         stored = _NO_KEYS if self.disk.is_empty else self.disk.filter

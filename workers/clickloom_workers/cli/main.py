@@ -26,7 +26,6 @@ from clickloom_workers.cli import (
 from clickloom_workers.cli.options import PATH
 from clickloom_workers.cli.output import note
 from clickloom_workers.cli.service import explained
-from clickloom_workers.runtime.allocators import reuse_freed_memory
 from clickloom_workers.runtime.logs import configure_logs
 
 # These commands are short. Garbage collection during their imports would be much of their time.
@@ -89,7 +88,6 @@ for command in (
 
 
 def main() -> None:
-    reuse_freed_memory()
     configure_logs()
     atexit.register(gc.freeze)  # or Python ends by searching numba's many objects for garbage
     try:

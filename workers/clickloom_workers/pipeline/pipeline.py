@@ -210,3 +210,6 @@ def open_pipeline(
         pipeline.settle()
         yield pipeline
         pipeline.settle()
+        for store in pipeline.stores.values():  # side by side; closing each store waits for it
+            store.has_slack = False
+            store.flush_in_background()
