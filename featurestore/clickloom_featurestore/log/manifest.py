@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 
 from clickloom_featurestore.storage.atomic_files import STORED_NAMES, read_record, write_record
-from clickloom_featurestore.storage.checksums import check_file, check_size
+from clickloom_featurestore.storage.checksums import check_file
 from clickloom_featurestore.storage.damage import (
     REBUILD,
     RESTORE,
@@ -64,19 +64,14 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
     checksum: int = 0
     weight: int = 1  # the KiB that a row takes in memory, rounded up: limits on rows count this
 
-    @property
-    def remedy(self) -> str:
-        return REBUILD if self.file.startswith((JOIN_REDO, CATALOGUE_REDO)) else RESTORE_OR_DROP
-
     def check(self, folder: Path, content: bool = True) -> None:
-        path = folder / self.file
-        if content and self.size is not None:
-            return check_file(path, self.size, self.checksum, self.remedy)
-        size = check_size(path, self.size, self.remedy).st_size
+        path, is_redo = folder / self.file, self.file.startswith((JOIN_REDO, CATALOGUE_REDO))
+        remedy = REBUILD if is_redo else RESTORE_OR_DROP
+        size = check_file(path, self.size, self.checksum, remedy, content)
         if self.size is None:
             with path.open("rb") as file:
                 if os.pread(file.fileno(), 4, max(size - 4, 0)) != b"PAR1":
-                    raise noted(path, "it does not end as a Parquet file does", self.remedy)
+                    raise noted(path, "it does not end as a Parquet file does", remedy)
 
 
 class Table(msgspec.Struct, frozen=True):

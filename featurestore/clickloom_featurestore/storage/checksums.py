@@ -33,21 +33,20 @@ def _remembered(path: Path, size: int, version: tuple[int, ...]) -> int:
     return checksum_of(path, size)
 
 
-def check_size(path: Path, size: int | None, remedy: str) -> os.stat_result:
-    """With no `size`, the file need only exist."""
+def check_file(path: Path, size: int | None, checksum: int, remedy: str, whole: bool = True) -> int:
+    """Against what another file records: its size if given, and if `whole` its checksum too.
+
+    Returns its size.
+    """
     try:
         status = path.stat()
     except FileNotFoundError:
         raise noted(path, "it is missing", remedy) from None
     if size not in (None, status.st_size):
         raise noted(path, f"it has {status.st_size:,} bytes, not {size:,}", remedy)
-    return status
-
-
-def check_file(path: Path, size: int, checksum: int, remedy: str) -> None:
-    """Against the size and checksum that another file records."""
-    if _remembered(path, size, file_version(check_size(path, size, remedy))) != checksum:
+    if whole and size and _remembered(path, size, file_version(status)) != checksum:
         raise noted(path, _MISMATCH, remedy)
+    return status.st_size
 
 
 def trailer_of(content: memoryview) -> bytes:

@@ -26,13 +26,14 @@ def _note_of(path: Path) -> Path:
 def noted(path: Path, cause: str, remedy: str) -> DamageError:
     """For a file or database that may be too large for `status` to read through."""
     with suppress(OSError):  # a reader may have no right to write
-        _note_of(path).write_text(cause)
+        _note_of(path).write_text(f"{cause}\n{remedy}")
     return DamageError(path, cause, remedy)
 
 
-def raise_if_noted(path: Path, remedy: str) -> None:
+def raise_if_noted(path: Path) -> None:
     with suppress(FileNotFoundError):
-        raise DamageError(path, _note_of(path).read_text(errors="replace"), remedy)
+        cause, _, remedy = _note_of(path).read_text(errors="replace").rpartition("\n")
+        raise DamageError(path, cause, remedy)
 
 
 def clear_note(path: Path) -> None:

@@ -104,7 +104,7 @@ def derive_join_state(project: Project, log: Log) -> None:
 
 
 def derive_catalogue(project: Project, writer: LogWriter, shown_us: int, ads_lost: bool) -> None:
-    """Of a catalogue that exists, only the profiles: their entries are numbered by attribute."""
+    """If the catalogue exists, only its profiles are made again, for a new list of attributes."""
     log, is_new = writer.log, not project.catalogue.exists()
     if not is_new:
         _drop_profiles(project, log)
@@ -116,18 +116,13 @@ def derive_catalogue(project: Project, writer: LogWriter, shown_us: int, ads_los
             for changes in log.batches(CATALOGUE, 0, 1 << 16):
                 texts.put(changes["value"], 0)
             texts.put(pl.Series(dtype=pl.String), log.manifest.table(CATALOGUE).stop)
-        catalogue, changes_wanted = (
-            CatalogueWriter(store, texts),
-            log.scan(CATALOGUE).filter(is_new),
-        )
-        deque(catalogue.replay(log, changes_wanted, log.scan(IMPRESSIONS), shown_us), maxlen=0)
-        # The impressions still hold the ads' fields, so those that were lost are logged again.
-        for rows in (
-            log.batches(IMPRESSIONS, 0, len(store.table.entries) // 128) if ads_lost else ()
-        ):
-            hashes = hash_fields(rows, hashed_fields(project.settings.attributes))
-            found = catalogue.resolve(rows, hashes, writer.log, shown_us, shown_us).changes
-            writer.commit({CATALOGUE: found}, EventCounts(), log.manifest.newest_us, {})
+        catalogue, ads = CatalogueWriter(store, texts), log.scan(CATALOGUE).filter(is_new)
+        deque(catalogue.replay(log, ads, log.scan(IMPRESSIONS), shown_us), maxlen=0)
+        if ads_lost:  # the impressions still hold the ads' fields, so those are logged again
+            for rows in log.batches(IMPRESSIONS, 0, len(store.table.entries) // 128):
+                hashes = hash_fields(rows, hashed_fields(project.settings.attributes))
+                found = catalogue.resolve(rows, hashes, writer.log, shown_us, shown_us).changes
+                writer.commit({CATALOGUE: found}, EventCounts(), log.manifest.newest_us, {})
         store.advance(log.manifest.ends(CATALOGUE_REDO) | ({SHOWN_US: shown_us} if is_new else {}))
 
 

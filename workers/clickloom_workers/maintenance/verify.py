@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from clickloom_featurestore.embedding.snapshot_index import (
     Snapshot,
@@ -27,7 +26,7 @@ from clickloom_featurestore.log.manifest import (
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_featurestore.storage.atomic_files import Format, read_record
-from clickloom_featurestore.storage.checksums import check_file, check_size, map_checked
+from clickloom_featurestore.storage.checksums import check_file, map_checked
 from clickloom_featurestore.storage.damage import (
     REBUILD,
     RESTORE_OR_DROP,
@@ -56,7 +55,7 @@ from clickloom_featurestore.storage.swap import finish_swap
 from clickloom_workers.training.health import read_health
 
 Fault = DamageError | UnrecoveredError
-# Small files that their writers start afresh. Only the trainer's record is worth a backup.
+# Small files that their writers can start afresh.
 RECORDS = ("training/health.json", "replayed.json", "worker.json")
 _TABLES = {
     "ledger": (JOIN_REDO,),
@@ -66,19 +65,13 @@ _TABLES = {
 _ATTEMPTS = 3
 
 
-class _Part(NamedTuple):
-    """`check` is told whether to read all the content, which is `size` bytes."""
-
-    path: Path
-    size: int
-    check: Callable[[bool], object]
-    remedy: str = REBUILD
+_Check = tuple[Path, Callable[[bool], object]]  # the function is told whether to read all content
 
 
 def verify(project: Project, most_bytes: float = math.inf) -> list[Fault]:
     """Everything that is wrong with the state.
 
-    The log, the matrix and each store is read through only if it has at most `most_bytes`. A larger
+    The log, the matrix and each store is read through only if it has under `most_bytes`. A larger
     one is checked by its sizes, and by what other commands have noted. With 0, no store is opened.
     """
     finish_swap(project.state)
@@ -87,9 +80,15 @@ def verify(project: Project, most_bytes: float = math.inf) -> list[Fault]:
             manifest = read_manifest(project.log)
         except DamageError as error:
             return [error]
-        groups = [_log_parts(project, manifest), _matrix_parts(project), _records(project)]
-        groups += _stores(project, manifest, opens=most_bytes > 0) if manifest.tables else []
-        faults = [fault for group in groups for fault in _faults(list(group), most_bytes)]
+        parts = [_log_checks(project, manifest), _matrix_checks(project)]
+        parts += [
+            [(project.state / name, partial(_check_record, project.state / name))]
+            for name in RECORDS
+        ]
+        parts += [
+            [check] for check in _store_checks(project, opens=most_bytes > 0) if manifest.tables
+        ]
+        faults = [fault for checks in parts for fault in _faults(checks, most_bytes)]
         return [*faults, *_registry_damage(project)]
 
 
@@ -107,96 +106,73 @@ def _registry_damage(project: Project) -> list[DamageError]:
     return Registry(project.models).damage()
 
 
-def _faults(parts: list[_Part], most_bytes: float) -> Iterator[Fault]:
-    whole = sum(part.size for part in parts) <= most_bytes
-    for part in parts:
+def _faults(checks: list[_Check], most_bytes: float) -> Iterator[Fault]:
+    size = 0
+    for file in (file for path, _ in checks for file in (path, *path.glob("*.sst"))):
+        with suppress(FileNotFoundError):
+            size += file.stat().st_size
+    for path, check in checks:
         try:
-            part.check(whole)
-            clear_note(part.path) if whole else raise_if_noted(part.path, part.remedy)
+            check(whole := size < most_bytes)
+            clear_note(path) if whole else raise_if_noted(path)
         except (DamageError, UnrecoveredError) as error:
             yield error
 
 
-def _size(*paths: Path) -> int:
-    size = 1  # so that nothing is read through within a limit of 0
-    for path in paths:
-        with suppress(FileNotFoundError):
-            size += path.stat().st_size
-    return size
-
-
-def _log_parts(project: Project, manifest: Manifest) -> Iterator[_Part]:
-    for table in manifest.tables.values():
-        for segment in table.segments:
-            check = partial(segment.check, project.log)
-            yield _Part(project.log / segment.file, segment.size or 1, check, segment.remedy)
+def _log_checks(project: Project, manifest: Manifest) -> list[_Check]:
+    segments = (segment for table in manifest.tables.values() for segment in table.segments)
+    checks: list[_Check] = [(project.log / s.file, partial(s.check, project.log)) for s in segments]
     if checkpoint := manifest.checkpoint:
         for name, (size, checksum) in checkpoint.files.items():
             path = project.log / checkpoint.folder / name
-            yield _Part(
-                path, size, partial(_check_checkpoint_file, path, size, checksum), RESTORE_OR_DROP
-            )
+            checks.append((path, partial(check_file, path, size, checksum, RESTORE_OR_DROP)))
+    return checks
 
 
-def _check_checkpoint_file(path: Path, size: int, checksum: int, whole: bool) -> None:
-    check_size(path, size, RESTORE_OR_DROP)
-    if whole:
-        check_file(path, size, checksum, RESTORE_OR_DROP)
+def _matrix_checks(project: Project) -> list[_Check]:
+    def check_folder(_: bool) -> None:
+        project.require_matrix()
+        list_snapshots(project.matrix)
 
+    def check(snapshot: Snapshot, whole: bool) -> None:
+        with suppress(FileNotFoundError):  # the writer has just thinned it out
+            snapshot.check(whole)
 
-def _matrix_parts(project: Project) -> Iterator[_Part]:
-    yield _Part(project.matrix, 0, lambda _: project.require_matrix())
-    try:
+    snapshots = stored_snapshots(project.matrix)
+    with suppress(DamageError):  # of the list, which `check_folder` reports
         snapshots = list_snapshots(project.matrix)
-    except DamageError:
-        yield _Part(project.matrix, 0, lambda _: list_snapshots(project.matrix))
-        snapshots = stored_snapshots(project.matrix)
-    for snapshot in snapshots:
-        yield _Part(snapshot.path, _size(snapshot.path), partial(_check_snapshot, snapshot))
-
-
-def _check_snapshot(snapshot: Snapshot, whole: bool) -> None:
-    with suppress(FileNotFoundError):  # the writer has just thinned it out
-        snapshot.check(whole)
-
-
-def _records(project: Project) -> Iterator[_Part]:
-    for name in RECORDS:
-        yield _Part(project.state / name, 0, partial(_check_record, project.state / name))
+    return [(project.matrix, check_folder), *((s.path, partial(check, s)) for s in snapshots)]
 
 
 def _check_record(path: Path, _: bool) -> None:
     read_record(path, Format, 1, REBUILD)
 
 
-def _stores(project: Project, manifest: Manifest, *, opens: bool) -> Iterator[Iterator[_Part]]:
-    for path in (*(project.state / name / DATABASE for name in _TABLES), project.catalogue / TEXTS):
-        check = partial(_check_database, project, path) if opens else bool
-        yield iter([_Part(path, _size(*path.glob("*.sst")), check)])
-    for path in (project.state / name / FILTER for name in _TABLES if manifest.format > 1):
-        yield iter([_Part(path, _size(path), partial(_check_filter, path))])
-
-
-def _check_filter(path: Path, whole: bool) -> None:
-    """One that is missing is not missed: a writer makes it, and readers do without."""
-    with suppress(FileNotFoundError):
+def _store_checks(project: Project, *, opens: bool) -> Iterator[_Check]:
+    def check_database(path: Path, whole: bool) -> None:
+        if opens:
+            _check_position_patiently(project, path)
         if whole:
+            with naming_damage(path):
+                read_through(open_read_only(path))
+
+    def check_filter(path: Path, whole: bool) -> None:
+        if whole and path.exists():  # a writer makes a missing one, and readers do without
             map_checked(path)
 
+    for path in (*(project.state / name / DATABASE for name in _TABLES), project.catalogue / TEXTS):
+        yield path, partial(check_database, path)
+    for path in (project.state / name / FILTER for name in _TABLES):
+        yield path, partial(check_filter, path)
 
-def _check_database(project: Project, path: Path, whole: bool) -> None:
-    for _ in range(
-        _ATTEMPTS - 1
-    ):  # a running writer moves the log and the store apart for a moment
+
+def _check_position_patiently(project: Project, path: Path) -> None:
+    """A running writer moves the log and the store apart for a moment."""
+    for _ in range(_ATTEMPTS - 1):
         with suppress(DamageError, UnrecoveredError):
-            _check_position(project, path)
-            break
+            return _check_position(project, path)
         time.sleep(0.02)
-    else:
-        _check_position(project, path)
-    if whole:
-        with naming_damage(path):
-            read_through(open_read_only(path))
+    _check_position(project, path)
 
 
 def _check_position(project: Project, path: Path) -> None:
