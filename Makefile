@@ -1,7 +1,6 @@
 PYTHON ?= python3
 JOBS ?= 3
 FAULTS ?= 200
-PYTHONS ?= python3.11 python3.12 python3.13
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
@@ -39,7 +38,7 @@ faults: .venv/installed-dev
 	$(BIN)/python -m tests.workers.cluster.faults --faults $(FAULTS)
 
 installs:
-	infra/installs.sh $(PYTHONS)
+	infra/installs.sh $(PYTHON)
 
 # What the benchmarks compare with, kept apart from our own dependencies.
 peers: .cache/peers/installed

@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f infra/Dockerfile -t clickloom:0.2.0 .
-FROM python:3.11-slim-bookworm AS build
+FROM python:3.14-slim-trixie AS build
 COPY pyproject.toml constraints.txt README.md LICENSE /source/
 COPY models /source/models
 COPY featurestore /source/featurestore
@@ -7,7 +7,7 @@ COPY workers /source/workers
 RUN python -m venv /opt/clickloom \
     && /opt/clickloom/bin/pip install --no-cache-dir -c /source/constraints.txt '/source[avro,protobuf]'
 
-FROM python:3.11-slim-bookworm
+FROM python:3.14-slim-trixie
 COPY --from=build /opt/clickloom /opt/clickloom
 RUN useradd --uid 10001 --user-group --create-home clickloom \
     && install -d -o clickloom -g clickloom /project /var/cache/numba

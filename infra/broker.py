@@ -198,7 +198,7 @@ def _jars() -> Path:
     needed = ["java"] if jars.exists() else ["java", "mvn"]
     if missing := [program for program in needed if not shutil.which(program)]:
         raise NoBrokerError(
-            f"Cannot run Kafka's jars without {' and '.join(missing)}. Install Java 17 and Maven. "
+            f"Cannot run Kafka's jars without {' and '.join(missing)}. Install Java 25 and Maven. "
             "Most tests can also use Docker, or a broker named in CLICKLOOM_TEST_KAFKA."
         )
     _CACHE.mkdir(exist_ok=True)

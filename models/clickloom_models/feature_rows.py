@@ -19,7 +19,7 @@ class FeatureRows:
     def __len__(self) -> int:
         return len(self.times_us)
 
-    def take(self, rows: Array | slice) -> "FeatureRows":
+    def take(self, rows: Array | slice) -> FeatureRows:
         """The chosen rows, in contiguous arrays."""
         return FeatureRows(
             self.names,

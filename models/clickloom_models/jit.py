@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any, TypeVar, cast
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -12,28 +12,27 @@ from numba.core import cgutils, types
 from numba.extending import intrinsic
 
 Array = npt.NDArray[Any]
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # NaN means "missing" throughout, so the flags that assume it away are left out.
 _VECTOR_MATH = {"reassoc", "contract", "arcp", "nsz"}
 
 
-def kernel(function: _Function) -> _Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function over arrays, cached on disk and free of the GIL."""
     compiled = numba.njit(nogil=True, error_model="numpy", fastmath=_VECTOR_MATH)(function)
     with suppress(RuntimeError):  # with no folder to write to, each process compiles it
         compiled.enable_caching()
-    return cast(_Function, compiled)
+    return cast(Function, compiled)
 
 
-def inline_kernel(function: _Function) -> _Function:
+def inline_kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a part of a kernel's inner loop: inlined, and unable to allocate arrays.
 
     Without the runtime, passing an array costs no atomic reference count.
     """
     options = {"forceinline": True, "_nrt": False, "error_model": "numpy", "fastmath": _VECTOR_MATH}
     entry_points = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-    return cast(_Function, numba.njit(**options, **entry_points)(function))
+    return cast(Function, numba.njit(**options, **entry_points)(function))
 
 
 @inline_kernel

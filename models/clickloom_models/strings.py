@@ -38,7 +38,7 @@ class Strings(NamedTuple):
         return cls.of_arrow(filled.to_arrow(compat_level=pl.CompatLevel.oldest()))
 
     @classmethod
-    def of_arrow(cls, array: "pa.Array") -> Self:
+    def of_arrow(cls, array: pa.Array) -> Self:
         """Over the buffers of an array with 64-bit offsets."""
         _, bounds, data = (memoryview(buffer or b"").toreadonly() for buffer in array.buffers())
         offsets = np.frombuffer(bounds, np.int64, len(array) + 1, 8 * array.offset)

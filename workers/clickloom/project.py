@@ -1,11 +1,9 @@
 """A project, with one method for each job."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol
 
 from clickloom.progress import progress
 from clickloom.results import Evaluation, Report
@@ -30,9 +28,9 @@ class ArrowStream(Protocol):
     def __arrow_c_stream__(self, requested_schema: Any = None) -> Any: ...
 
 
-Frame: TypeAlias = "ArrowStream | pl.LazyFrame"
-Source: TypeAlias = "Frame | str | PathLike[str]"
-Sources: TypeAlias = "Source | Sequence[Source] | Mapping[str, Frame]"
+type Frame = ArrowStream | pl.LazyFrame
+type Source = Frame | str | PathLike[str]
+type Sources = Source | Sequence[Source] | Mapping[str, Frame]
 
 
 def init(folder: str | PathLike[str] = ".", settings: Mapping[str, Any] | None = None) -> Project:

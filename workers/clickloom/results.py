@@ -1,7 +1,5 @@
 """Results that need another form in a notebook than their jobs give them."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field
 from os import PathLike

@@ -6,7 +6,7 @@ if TYPE_CHECKING:
     import polars as pl
 
 
-def simulate(impressions: int = 100_000, *, seed: int = 0) -> "pl.DataFrame":
+def simulate(impressions: int = 100_000, *, seed: int = 0) -> pl.DataFrame:
     """Four weeks of sponsored search: one row an impression, with the column `clicked`.
 
     `Project.ingest` reads it with the default settings. The same arguments give the same rows.

@@ -9,12 +9,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
 from pathlib import Path
-from typing import ParamSpec, TypeVar
 
 from clickloom_models.errors import ClickloomError
 
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
 _IMPORTED_IN = os.getpid()
 _PF_FORKNOEXEC = 0x40
 
@@ -28,11 +25,13 @@ def _is_forked() -> bool:
     return os.getpid() != _IMPORTED_IN
 
 
-def fork_safe(function: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
+def fork_safe[**Arguments, Result](
+    function: Callable[Arguments, Result],
+) -> Callable[Arguments, Result]:
     """In a forked process, the call runs in a new interpreter. Its arguments must pickle."""
 
     @wraps(function)
-    def call(*args: _Arguments.args, **named: _Arguments.kwargs) -> _Result:
+    def call(*args: Arguments.args, **named: Arguments.kwargs) -> Result:
         if not _is_forked():
             return function(*args, **named)
         # Not multiprocessing, which lets no worker of a Pool start a process.

@@ -3,20 +3,17 @@
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
-from typing import TypeVar
-
-_Item = TypeVar("_Item")
 
 
-def prefetched_on_request(
-    items: Iterable[_Item],
-) -> Generator[tuple[_Item, Callable[[], object]], None, None]:
+def prefetched_on_request[Item](
+    items: Iterable[Item],
+) -> Generator[tuple[Item, Callable[[], object]]]:
     """Yields each item with a function that starts computing the next. No item may be None."""
     source = iter(items)
-    following: Future[_Item | None] | None = None
+    following: Future[Item | None] | None = None
     with ThreadPoolExecutor(1, "prefetch") as thread:
 
-        def prefetch() -> Future[_Item | None]:
+        def prefetch() -> Future[Item | None]:
             nonlocal following
             if following is None:
                 following = thread.submit(next, source, None)
@@ -27,7 +24,7 @@ def prefetched_on_request(
             yield item, prefetch
 
 
-def prefetched(items: Iterable[_Item]) -> Generator[_Item, None, None]:
+def prefetched[Item](items: Iterable[Item]) -> Generator[Item]:
     """The same items, each computed while the previous one is in use."""
     with closing(prefetched_on_request(items)) as pairs:
         for item, prefetch in pairs:

@@ -38,11 +38,11 @@ class Steps:
         return cls(np.full(len(slots), kind, np.uint8), np.array(times_us), slots, hashes)
 
     @classmethod
-    def joined(cls, parts: list["Steps"]) -> Self:
+    def joined(cls, parts: list[Steps]) -> Self:
         columns = zip(*((p.kinds, p.times_us, p.slots, p.hashes) for p in parts), strict=True)
         return cls(*(np.concatenate(column, axis=-1) for column in columns))
 
-    def take(self, steps: Array, kind: int | None = None) -> "Steps":
+    def take(self, steps: Array, kind: int | None = None) -> Steps:
         kinds = self.kinds[steps] if kind is None else np.full(len(steps), kind, np.uint8)
         hashes = self.hashes.take(steps, axis=1)
         return Steps(kinds, self.times_us[steps], self.slots[steps], hashes)

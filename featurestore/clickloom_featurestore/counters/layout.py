@@ -74,7 +74,7 @@ class CounterLayout(NamedTuple):
     prior_clicks: float
 
     @classmethod
-    def of(cls, settings: Settings, only: set[str] | None = None) -> "CounterLayout":
+    def of(cls, settings: Settings, only: set[str] | None = None) -> CounterLayout:
         """All the families, or those named in `only`."""
         counters, fields = settings.counters, hashed_fields(settings.attributes)
         names: tuple[str, ...] = ()

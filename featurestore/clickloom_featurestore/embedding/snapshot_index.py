@@ -34,7 +34,7 @@ class Snapshot(NamedTuple):
     path: Path
 
     @classmethod
-    def at(cls, folder: Path, trained_until_us: int) -> "Snapshot":
+    def at(cls, folder: Path, trained_until_us: int) -> Snapshot:
         return cls(trained_until_us, folder / f"{trained_until_us:020}.snapshot")
 
     def check(self, content: bool = True) -> None:

@@ -60,7 +60,7 @@ class _Own(NamedTuple):
 
 
 def _delegated(name: str) -> Callable[..., Any]:
-    def method(self: "ClickloomOnlineStore", config: RepoConfig, *args: Any, **named: Any) -> Any:
+    def method(self: ClickloomOnlineStore, config: RepoConfig, *args: Any, **named: Any) -> Any:
         store, config = self._inner(config)
         return getattr(store, name)(config, *args, **named)
 

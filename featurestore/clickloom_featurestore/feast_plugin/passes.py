@@ -40,7 +40,7 @@ class Passes(NamedTuple):
     key_sets: dict[frozenset[str], str]  # each set of key columns, and a view that has it
 
     @classmethod
-    def of(cls, settings: Settings, requested: Requested, full_names: bool) -> "Passes":
+    def of(cls, settings: Settings, requested: Requested, full_names: bool) -> Passes:
         known = project_views(settings)
         groups: dict[object, list[tuple[int, FeastView]]] = {}
         for index, (table, features) in enumerate(requested):

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable
 from copy import copy
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 from feast import FeatureService, ValueType, utils
@@ -23,7 +23,7 @@ from clickloom_featurestore.features.selection import KEYS
 from clickloom_featurestore.settings.families import CONTEXT_FIELDS
 from clickloom_featurestore.settings.settings import Settings
 
-FeatureRefs: TypeAlias = list[str] | FeatureService
+type FeatureRefs = list[str] | FeatureService
 Columns = dict[str, list[Any]]
 
 

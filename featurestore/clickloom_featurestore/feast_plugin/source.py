@@ -22,7 +22,7 @@ class LogSource(DataSource):
         )
 
     @staticmethod
-    def from_proto(data_source: DataSourceProto) -> "LogSource":
+    def from_proto(data_source: DataSourceProto) -> LogSource:
         return LogSource()
 
     def _to_proto_impl(self) -> DataSourceProto:

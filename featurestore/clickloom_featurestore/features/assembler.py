@@ -47,7 +47,7 @@ class Inputs(NamedTuple):
     live_model: VersionedModel | None  # the model that is served today
 
 
-def assemble(only: "Selection", features: Features, inputs: Inputs) -> Features:
+def assemble(only: Selection, features: Features, inputs: Inputs) -> Features:
     """Complete `features`, which has the counters, with each computed view in declared order."""
     features.values[len(only.layout.names) :] = np.nan  # a view may copy all of the values
     for compute, place in only.computed.values():

@@ -61,7 +61,7 @@ class Replay:
     """Counters that move forward in time, one span at a time."""
 
     def __init__(
-        self, history: "History", counters: Counters, now_us: int, unseen: list[tuple[Steps, Array]]
+        self, history: History, counters: Counters, now_us: int, unseen: list[tuple[Steps, Array]]
     ) -> None:
         self.layout, self.now_us = counters.layout, now_us  # all before this has been counted
         self._history, self._counters = history, counters

@@ -75,7 +75,9 @@ def retrieve(history: History, only: Selection, fields: pl.DataFrame, times_us: 
 
         for model, first, stop in _scoring_models(history, only, times_us) if only.computed else ():
             cuts = [*range(first, stop, _ASSEMBLED_AT_ONCE), stop]
-            list(threads.map(partial(assemble_part, model), map(slice, cuts, cuts[1:])))
+            list(
+                threads.map(partial(assemble_part, model), map(slice, cuts, cuts[1:], strict=False))
+            )
         list(threads.map(partial(_put_back, order), values))
     return values
 
@@ -111,7 +113,7 @@ class _AskedKeys(CounterLayout):
     asked: Array
 
     @classmethod
-    def among(cls, layout: CounterLayout, hashes: Array) -> "_AskedKeys":
+    def among(cls, layout: CounterLayout, hashes: Array) -> _AskedKeys:
         self = cls(*layout)
         # Profiles are learned during the replay, so the keys made of them are not known yet.
         self.filtered = np.flatnonzero(layout.families["fields"] >> PROFILE_PART.start == 0)

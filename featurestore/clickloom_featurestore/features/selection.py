@@ -46,8 +46,8 @@ class Selection(NamedTuple):
         cls,
         settings: Settings,
         views: Collection[str] | None = None,
-        model: "ClickModel | None" = None,
-    ) -> "Selection":
+        model: ClickModel | None = None,
+    ) -> Selection:
         """By default, the views that the model is trained on. See `declared_views` for `model`."""
         wanted = feature_views(settings) if views is None else views
         needed = {view.name: view for view in with_inputs(declared_views(settings, model), wanted)}

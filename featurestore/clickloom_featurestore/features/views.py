@@ -73,7 +73,7 @@ def feature_views(settings: Settings) -> dict[str, tuple[str, ...]]:
     return {view.name: view.features for view in _model_inputs(settings)}
 
 
-def declared_views(settings: Settings, model: "ClickModel | None" = None) -> dict[str, View]:
+def declared_views(settings: Settings, model: ClickModel | None = None) -> dict[str, View]:
     """The model's inputs, what it derives from them, and its prediction. Inputs come first.
 
     The derived features are those of `model` if it is given, or else those of the settings.

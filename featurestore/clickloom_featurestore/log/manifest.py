@@ -46,7 +46,7 @@ class EventCounts(msgspec.Struct):
     rejected: int = 0
     ignored: int = 0
 
-    def plus(self, other: "EventCounts", sign: int = 1) -> "EventCounts":
+    def plus(self, other: EventCounts, sign: int = 1) -> EventCounts:
         pairs = zip(msgspec.structs.astuple(self), msgspec.structs.astuple(other), strict=True)
         return EventCounts(*(mine + sign * theirs for mine, theirs in pairs))
 

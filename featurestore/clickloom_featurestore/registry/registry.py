@@ -16,7 +16,7 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from msgspec.structs import replace
@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from clickloom_models.click.model import ClickModel
 
 FORMAT = 1
-_Record = TypeVar("_Record", "Card", "Index")
 _DROP = "Run `clickloom rebuild`, which drops this version."
 _REWRITE = (
     "Run `clickloom rebuild`, which makes the newest model live. Then repeat any "
@@ -126,11 +125,11 @@ class Registry:
     def model_file(self, version: int) -> Path:
         return self.folder / str(version) / "model.npz"
 
-    def load(self, version: int) -> "ClickModel":
+    def load(self, version: int) -> ClickModel:
         self._require(version, self.index())
         return self.load_stored(version)
 
-    def load_stored(self, version: int) -> "ClickModel":
+    def load_stored(self, version: int) -> ClickModel:
         """Whatever the index says."""
         from clickloom_models.click.model import ClickModel
 
@@ -175,7 +174,7 @@ class Registry:
 
     def publish(
         self,
-        model: "ClickModel",
+        model: ClickModel,
         *,
         data: DataRange,
         metrics: dict[str, float | None],
@@ -325,7 +324,7 @@ def _plain(value: Any) -> Any:
     return str(value) if isinstance(value, str) else value.item()
 
 
-def _read(path: Path, kind: type[_Record], remedy: str) -> _Record:
+def _read[Record: ("Card", "Index")](path: Path, kind: type[Record], remedy: str) -> Record:
     try:
         return decode_record(path.read_bytes(), kind, FORMAT, path, remedy)
     except OSError as error:

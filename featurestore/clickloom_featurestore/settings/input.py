@@ -56,7 +56,7 @@ class InputSettings(Section, frozen=True):
     def __post_init__(self) -> None:
         try:
             ZoneInfo(self.time_zone)
-        except (KeyError, ValueError, OSError):
+        except KeyError, ValueError, OSError:
             raise ValueError('time_zone must be an IANA name, such as "Europe/Paris"') from None
         try:
             "a".encode(self.encoding)

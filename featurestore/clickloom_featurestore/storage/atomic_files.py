@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 import xxhash
@@ -15,7 +14,6 @@ from clickloom_models.errors import ClickloomError
 
 # What these fields are called in stored records.
 STORED_NAMES = {"fingerprint": "shape", "event_counts": "tallies", "checkpoint": "base"}
-_Record = TypeVar("_Record", bound=msgspec.Struct)
 _CHECKSUM = re.compile(rb',"checksum":"(.{16})"}', re.DOTALL)  # a record's last field
 _CHECKSUM_BYTES = 31
 
@@ -63,9 +61,9 @@ def _matches_checksum(text: bytes) -> bool:
     return not found or found[1] == xxhash.xxh3_64_hexdigest(text[:-_CHECKSUM_BYTES]).encode()
 
 
-def decode_record(
-    text: bytes, kind: type[_Record], newest: int, place: Path | str, remedy: str
-) -> _Record:
+def decode_record[Record: msgspec.Struct](
+    text: bytes, kind: type[Record], newest: int, place: Path | str, remedy: str
+) -> Record:
     """The format is read first: a newer one may have other fields, and is not damage."""
     try:
         found = msgspec.json.decode(text, type=Format).format
@@ -82,14 +80,16 @@ def decode_record(
         raise DamageError(place, str(error), remedy) from error
 
 
-def read_record(path: Path, kind: type[_Record], newest: int, remedy: str) -> _Record | None:
+def read_record[Record: msgspec.Struct](
+    path: Path, kind: type[Record], newest: int, remedy: str
+) -> Record | None:
     """None if there is no such file."""
     with suppress(FileNotFoundError):
         return decode_record(path.read_bytes(), kind, newest, path, remedy)
     return None
 
 
-def read_hint(path: Path, kind: type[_Record], newest: int) -> _Record | None:
+def read_hint[Record: msgspec.Struct](path: Path, kind: type[Record], newest: int) -> Record | None:
     """A record that its writer can make afresh. None if it is missing, damaged or too new."""
     with suppress(ClickloomError):
         return read_record(path, kind, newest, "")

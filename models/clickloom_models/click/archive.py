@@ -5,14 +5,13 @@ import json
 import zipfile
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from clickloom_models.errors import ClickloomError
 
 FORMAT = 2
-_Record = TypeVar("_Record")
 
 
 def write_archive(path: Path, record: Any) -> None:
@@ -24,7 +23,7 @@ def write_archive(path: Path, record: Any) -> None:
         np.savez_compressed(file, allow_pickle=False, **members, **arrays)
 
 
-def read_archive(path: Path, kind: type[_Record]) -> _Record:
+def read_archive[Record](path: Path, kind: type[Record]) -> Record:
     try:
         with zipfile.ZipFile(path) as file:
             # Reading a member whole checks its CRC before NumPy parses any of it.

@@ -88,5 +88,5 @@ class ClickModel:
         write_archive(path, self)
 
     @classmethod
-    def load(cls, path: Path) -> "ClickModel":
+    def load(cls, path: Path) -> ClickModel:
         return read_archive(path, cls)

@@ -61,7 +61,7 @@ def _operation(signature: Any, build: Callable[..., Any]) -> Any:
             array = context.make_array(kind)(context, builder, value)
             return _Matrix(builder, array.data, builder.extract_value(array.shape, kind.ndim - 1))
 
-        return build(builder, *map(unpacked, signature.args, values))
+        return build(builder, *map(unpacked, signature.args, values, strict=False))
 
     return signature, generate
 

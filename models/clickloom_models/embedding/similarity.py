@@ -48,7 +48,7 @@ class Matrix(NamedTuple):
     vectors: Array
 
     @classmethod
-    def of(cls, state: State) -> "Matrix":
+    def of(cls, state: State) -> Matrix:
         views = [getattr(state, name).view() for name in cls._fields]
         for view in views:
             view.flags.writeable = False

@@ -119,7 +119,7 @@ class EmbeddingTransformer(TransformerMixin, BaseEstimator):
         check_is_fitted(self)
         self.embedding_.export(path)
 
-    def _record_fitted(self, X: Any, y: Any) -> "_Rows":
+    def _record_fitted(self, X: Any, y: Any) -> _Rows:
         texts, ids = _read(X)
         rows = _Rows.of(texts, read_positions(X), y)
         self.fitted_rows_.add(ids)
@@ -152,10 +152,10 @@ class _Rows(NamedTuple):
             raise ClickloomError(f"X has {len(texts)} rows. Give rows, and a y of 0 or 1 for each.")
         return cls(texts, clicked.astype(bool), positions)
 
-    def take(self, rows: slice) -> "_Rows":
+    def take(self, rows: slice) -> _Rows:
         return _Rows(self.texts.take(rows), self.clicked[rows], self.positions[rows])
 
-    def batches(self) -> list["_Rows"]:
+    def batches(self) -> list[_Rows]:
         batches, start = [], 0
         while start < len(self.clicked):
             size = min(max(start // 8, _FIRST_BATCH_ROWS), _BATCH_ROWS)

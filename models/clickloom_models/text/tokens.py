@@ -243,7 +243,7 @@ class TextColumn:
     def __len__(self) -> int:
         return len(self.words.text_of)
 
-    def take(self, rows: Array | slice) -> "TextColumn":
+    def take(self, rows: Array | slice) -> TextColumn:
         text_of, *shared = self.words
         return TextColumn(Words(np.ascontiguousarray(text_of[rows]), *shared))
 
@@ -281,5 +281,5 @@ class AdTexts:
     def __len__(self) -> int:
         return len(self.query)
 
-    def take(self, rows: Array | slice) -> "AdTexts":
+    def take(self, rows: Array | slice) -> AdTexts:
         return AdTexts(self.query.take(rows), self.title.take(rows), self.description.take(rows))

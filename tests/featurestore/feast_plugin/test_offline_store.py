@@ -109,7 +109,7 @@ def test_any_moment_agrees_with_the_plain_reference(store, trained, market_event
     views = ("query_ad", "advertiser", "user", "user_advertiser")
     names = [(f"{view}_stats", f"{view}_{part}") for view in views for part in ("coec", "clicks")]
     found = store.get_historical_features(asked, [":".join(name) for name in names]).to_df()
-    expected = pd.DataFrame(map(reference.features, rows, moments))
+    expected = pd.DataFrame(map(reference.features, rows, moments, strict=False))
     assert_close(found, expected, [name for _, name in names])
 
 

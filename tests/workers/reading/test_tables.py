@@ -73,7 +73,7 @@ def test_quoted_cells_survive_any_chunk_boundary(tmp_path, small_buffers, seed):
 
 def test_quote_left_open_swallows_no_row(tmp_path):
     queries = ['"metal watch', "plain", '5" and "6', '"last']
-    outcome = read_bytes(tmp_path, HEADER + "".join(map(plain, range(4), queries)))
+    outcome = read_bytes(tmp_path, HEADER + "".join(map(plain, range(4), queries, strict=False)))
     assert outcome.column("query") == queries
 
 
@@ -151,7 +151,7 @@ def test_labelled_table_holds_impressions_whatever_its_name(tmp_path):
 
 def test_tsv_that_never_quotes_keeps_the_rows_between_two_quotes(tmp_path):
     queries = ['"metal watch', "plain", 'tv 55"', "last"]
-    text = HEADER + "".join(map(plain, range(4), queries))
+    text = HEADER + "".join(map(plain, range(4), queries, strict=False))
     assert read_bytes(tmp_path, text.replace(",", "\t")).column("query") == queries
 
 

@@ -16,7 +16,7 @@ def project_folder() -> Path:
     return click.get_current_context().obj
 
 
-def open_project() -> "Project":
+def open_project() -> Project:
     from clickloom_featurestore.project import Project
 
     return Project.open(project_folder())

@@ -32,7 +32,7 @@ def evaluate(search: bool, groups: bool, as_json: bool) -> None:
     print_json(result) if as_json else _show(result)
 
 
-def _show(result: "Evaluation") -> None:
+def _show(result: Evaluation) -> None:
     where = "at position 1" if result.positions == "top" else "at all positions"
     say(f"The last quarter of the log, {where}. Brackets hold paired 95% intervals.")
     say("Each method learns from the first half. `logged` is the embedding that kept learning.\n")
@@ -49,19 +49,19 @@ def _show(result: "Evaluation") -> None:
         print_table(((t.negative_weight, t.auc) for t in trials), ("Weight", "AUC"))
 
 
-def _cells(score: "Score") -> tuple[object, ...]:
+def _cells(score: Score) -> tuple[object, ...]:
     found = score.quality
     measures = found.auc, found.log_loss, found.normalized_entropy, found.calibration
     return score.model, found.rows, *map(_known, measures), *_gains(score.gain)
 
 
-def _gains(gain: "Gain | None") -> tuple[str | None, str | None]:
+def _gains(gain: Gain | None) -> tuple[str | None, str | None]:
     if gain is None:
         return None, None
     return _interval(gain.auc_loss_reduction_percent, 2), _interval(gain.log_loss_reduction, 5)
 
 
-def _interval(found: "Interval", digits: int) -> str | None:
+def _interval(found: Interval, digits: int) -> str | None:
     text = f"{found.estimate:+.{digits}f} [{found.low:+.{digits}f}, {found.high:+.{digits}f}]"
     return None if isnan(found.low) else text
 

@@ -23,13 +23,13 @@ def models() -> None:
     """List, inspect, roll back and pin click models."""
 
 
-def _registry() -> "Registry":
+def _registry() -> Registry:
     from clickloom_featurestore.registry.registry import Registry
 
     return Registry(open_project().models)
 
 
-def _show_live(registry: "Registry", as_json: bool) -> None:
+def _show_live(registry: Registry, as_json: bool) -> None:
     live, pinned = registry.live_version(), registry.pinned()
     if as_json:
         print_json({"version": live, "pinned": pinned})

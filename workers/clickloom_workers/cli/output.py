@@ -27,7 +27,7 @@ def print_json(result: Any) -> None:
     print(msgspec.json.encode(result).decode().replace("\x7f", "\\u007f"))
 
 
-def make_console() -> "Console":
+def make_console() -> Console:
     from rich.console import Console
 
     width = None if sys.stdout.isatty() else 200

@@ -27,8 +27,8 @@ def explained(error: Exception) -> str | None:
 
 @contextmanager
 def service(
-    project: "Project", exporter: "Exporter", host: str, port: int | None
-) -> Iterator["CollectorRegistry | None"]:
+    project: Project, exporter: Exporter, host: str, port: int | None
+) -> Iterator[CollectorRegistry | None]:
     """Gives the registry of metrics, if a port asks for them."""
     try:
         if port is None:

@@ -78,7 +78,7 @@ def _printer(as_json: bool, *, in_place: bool) -> Iterator[Callable[[dict[str, A
         yield lambda found: make_console().print(_view(found))
 
 
-def _view(found: dict[str, Any]) -> "RenderableType":
+def _view(found: dict[str, Any]) -> RenderableType:
     from rich.console import Group
     from rich.table import Table
     from rich.text import Text

@@ -30,7 +30,7 @@ class OffsetMetadata(msgspec.Struct, array_like=True):  # stored as a JSON array
     read: Fingerprints | None = None
 
     @classmethod
-    def of(cls, committed: TopicPartition) -> "OffsetMetadata | None":
+    def of(cls, committed: TopicPartition) -> OffsetMetadata | None:
         return msgspec.json.decode(committed.metadata, type=cls) if committed.metadata else None
 
     def text(self) -> str:

@@ -142,7 +142,7 @@ class Hogwild:
         for worker in [worker for worker in self._workers if worker in ready]:
             try:
                 request = worker.recv_bytes()
-            except (EOFError, OSError):  # killed: another takes its batch
+            except EOFError, OSError:  # killed: another takes its batch
                 batches.extendleft(filter(None, [self._workers.pop(worker)]))
                 self._free = [each for each in self._free if each is not worker]
                 worker.close()

@@ -29,7 +29,7 @@ class Names(NamedTuple):
         return f"{self.cluster}.join"
 
     @classmethod
-    def of(cls, settings: Settings) -> "Names":
+    def of(cls, settings: Settings) -> Names:
         name = settings.cluster.name or settings.kafka.group_id
         return cls(name, *(f"{name}.{topic}" for topic in cls._fields[1:]))
 

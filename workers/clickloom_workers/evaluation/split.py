@@ -34,7 +34,7 @@ class Split:
     test_us: int
 
     @classmethod
-    def of(cls, history: History, labels: Labels) -> "Split":
+    def of(cls, history: History, labels: Labels) -> Split:
         log = history.log
         times = pl.col("time_us").gather_every(log.manifest.event_counts.impressions // _TIMES + 1)
         segments = log.manifest.table(IMPRESSIONS).segments
@@ -62,7 +62,7 @@ class Split:
             batch = batch.filter(is_labelled(self.labels.unlabelled, batch["time_us"].to_numpy()))
             yield batch.with_columns(clicked=pl.col("click_us").is_not_null())
 
-    def draw(self, embeddings: Mapping[str, WordVectors]) -> tuple["Holdout", dict[str, Array]]:
+    def draw(self, embeddings: Mapping[str, WordVectors]) -> tuple[Holdout, dict[str, Array]]:
         """The second half, sampled to fit `train.memory`, with each embedding's similarities.
 
         Those are float32 [feature, row], for the training rows and then the test rows.
@@ -115,7 +115,7 @@ class Holdout:
         train, fitter = self.train, ClickFitter(options, top_only=self.top_only)
         return fitter.fit(train.rows, train.clicked, train.weights).predict(self.test.rows)
 
-    def with_similarities(self, similarities: Array) -> "Holdout":
+    def with_similarities(self, similarities: Array) -> Holdout:
         def changed(sample: Sample, given: Array) -> Sample:
             values = sample.rows.values.copy()
             values[[sample.rows.names.index(name) for name in SIMILARITY_FEATURES]] = given

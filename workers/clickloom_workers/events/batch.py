@@ -105,7 +105,7 @@ class Batch:
     def is_empty(self) -> bool:
         return not (len(self.events) or len(self.rejects) or self.ignored)
 
-    def parts(self) -> Iterator["Batch"]:
+    def parts(self) -> Iterator[Batch]:
         """Itself, unless one request alone is over `BATCH_BYTES`.
 
         The position goes with the last part. After a crash, earlier ones are dropped as duplicates.

@@ -31,7 +31,7 @@ class Records:
     ad_counts: Array | None = None
     ads: Columns = field(default_factory=dict)
 
-    def parts(self) -> Iterator["Records"]:
+    def parts(self) -> Iterator[Records]:
         """In runs that expand to about `BATCH_BYTES` at most: each ad inherits its request's text.
 
         Records keep their numbers, and a part's `span` is where its numbers end.

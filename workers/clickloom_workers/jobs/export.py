@@ -51,7 +51,7 @@ def export_frames(
     *,
     predict: bool = False,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
-) -> Generator[pl.DataFrame, None, None]:
+) -> Generator[pl.DataFrame]:
     """The logged impressions with their features, in time order, in at least one frame.
 
     With `predict`, `in_sample` marks the rows whose own or later clicks the model may have seen.

@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from contextlib import suppress
 from itertools import filterfalse
 from threading import Thread
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer
 from confluent_kafka.admin import AdminClient
@@ -41,7 +41,6 @@ _DENIED = (
 _BAD_CERTIFICATE = re.compile("certificate verify failed|alert (bad cert|certificate|unknown ca)")
 _CUT_OFF = re.compile("transport failure|timed out|disconnected", re.IGNORECASE)
 _NO_TOKEN = "Failed to acquire SASL OAUTHBEARER token"
-_Client = TypeVar("_Client")
 _log = logging.getLogger("kafka")
 
 
@@ -81,12 +80,12 @@ def dotted(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def _open(
-    kind: Callable[[dict[str, Any]], _Client],
+def _open[Client](
+    kind: Callable[[dict[str, Any]], Client],
     settings: KafkaSettings,
     defaults: dict[str, Any],
     required: dict[str, Any],
-) -> _Client:
+) -> Client:
     if not settings.bootstrap_servers:
         raise ClickloomError(
             "No broker is set. Put bootstrap_servers under [kafka] in clickloom.toml, "

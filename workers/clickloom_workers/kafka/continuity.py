@@ -26,7 +26,7 @@ class Fingerprint(NamedTuple):
     digest: int
 
     @classmethod
-    def of(cls, message: Message) -> "Fingerprint":
+    def of(cls, message: Message) -> Fingerprint:
         seed = message.timestamp()[1] & 0xFFFF_FFFF
         return cls(message.offset() or 0, xxhash.xxh32_intdigest(message.value() or b"", seed))
 

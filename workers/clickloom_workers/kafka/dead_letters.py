@@ -23,7 +23,7 @@ def place_of(message: Message) -> str:
     """Where the message was first read. A replay's header is trusted only within the same topic."""
     try:
         first = dict(message.headers() or ()).get(_FIRST_PLACE)
-    except (SystemError, UnicodeDecodeError):  # a header's name is not UTF-8
+    except SystemError, UnicodeDecodeError:  # a header's name is not UTF-8
         message.set_headers([])  # the client keeps a half-built list, which crashes its next reader
         first = None
     found = PLACE.fullmatch(first.decode(errors="replace")) if isinstance(first, bytes) else None

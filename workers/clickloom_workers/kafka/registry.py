@@ -1,7 +1,7 @@
 """Writers' schemas, from a Confluent schema registry."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import unquote
 
 from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
@@ -13,7 +13,6 @@ from clickloom_workers.kafka.secrets import Secrets
 
 _NO_SUCH_SCHEMA = 40403
 _DEFAULTS = {"timeout": 5, "max.retries": 0}  # the reader tries again, and can be stopped meanwhile
-_Answer = TypeVar("_Answer")
 
 
 class Registry:
@@ -55,7 +54,7 @@ class Registry:
         follow(schema)
         return schema, imported
 
-    def _ask(self, request: Callable[..., _Answer], *arguments: Any, **named: Any) -> _Answer:
+    def _ask[Answer](self, request: Callable[..., Answer], *arguments: Any, **named: Any) -> Answer:
         try:
             return request(*arguments, **named)
         except Exception as error:  # whatever else went wrong, it was not the message's fault

@@ -44,7 +44,7 @@ class Position(NamedTuple):
         read = msgspec.convert(by_partition("read"), dict[Partition, Fingerprints])
         return cls(ids, by_partition("offsets"), read)
 
-    def updated(self, newer: "Position") -> "Position":
+    def updated(self, newer: Position) -> Position:
         """What is known of a topic that has been recreated since is dropped."""
         ids = self.topic_ids | newer.topic_ids
         kept = {at: o for at, o in self.offsets.items() if ids[at[0]] == self.topic_ids[at[0]]}

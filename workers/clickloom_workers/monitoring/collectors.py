@@ -23,7 +23,7 @@ class StateCollector(Collector):
     def collect(self) -> Iterator[Metric]:
         try:
             vitals = read_vitals(self._project)
-        except (ClickloomError, OSError):
+        except ClickloomError, OSError:
             vitals = None
         is_sound = vitals is not None and not vitals.faults
         yield _gauge("state_readable", "0 if `clickloom status` finds damage", is_sound)

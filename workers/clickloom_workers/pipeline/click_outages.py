@@ -145,7 +145,7 @@ class LabelWatch:
             return self.labels
         try:
             self._count(replace(log, checks_content=False), stops)  # at first, of the whole log
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException):
+        except pl.exceptions.PolarsError, pl.exceptions.PanicException:
             self._count(log, stops)  # which names the damaged file
         # Minutes that are nearly closed are judged too, so an outage is known before it is learned.
         until_us = min(closed_us + min(settings.join.window.us // 4, _LOOKAHEAD_US), end_us)

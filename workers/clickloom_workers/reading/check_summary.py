@@ -15,12 +15,12 @@ Parts = Iterator["str | Table"]
 _MOST_SHOWN = 12
 
 
-def summary(result: "Check") -> Parts:
+def summary(result: Check) -> Parts:
     for section in (_columns, _counts, _clicks, _advice):
         yield from section(result)
 
 
-def _columns(result: "Check") -> Parts:
+def _columns(result: Check) -> Parts:
     previous = None
     for file in result.files:
         yield f"{file.name}: {file.records:,} records"
@@ -33,7 +33,7 @@ def _columns(result: "Check") -> Parts:
             previous = file.fields
 
 
-def _counts(result: "Check") -> Parts:
+def _counts(result: Check) -> Parts:
     rejected = sum(each.records for each in result.rejected)
     counts = result.impressions, result.clicks, result.ads, result.ignored, rejected
     yield make_table(
@@ -48,7 +48,7 @@ def _counts(result: "Check") -> Parts:
         yield f"\nRejected, {each.cause}: {each.records:,}\n  {each.example}"
 
 
-def _clicks(result: "Check") -> Parts:
+def _clicks(result: Check) -> Parts:
     if result.positions:
         yield ""
         rows = [
@@ -68,7 +68,7 @@ def _clicks(result: "Check") -> Parts:
         yield f"Click delays in seconds: {', '.join(delays)}"
 
 
-def _advice(result: "Check") -> Parts:
+def _advice(result: Check) -> Parts:
     for file in result.files:
         if file.refusal:
             yield f"\nIngest would refuse this: {file.refusal}"

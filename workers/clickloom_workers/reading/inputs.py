@@ -103,7 +103,7 @@ def _matches(name: PurePosixPath, pattern: str) -> bool:
     if "**" in pattern:
         return fnmatchcase(str(name), pattern.replace("**/", "*"))
     parts = PurePosixPath(pattern).parts
-    return len(parts) <= len(name.parts) and all(map(fnmatchcase, name.parts, parts))
+    return len(parts) <= len(name.parts) and all(map(fnmatchcase, name.parts, parts, strict=False))
 
 
 def require_escaped_secret(path: str) -> None:

@@ -23,7 +23,7 @@ def shown(value: object) -> str:
     return printable(str(value))
 
 
-def make_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> "Table":
+def make_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> Table:
     from rich import box
     from rich.table import Table
     from rich.text import Text
@@ -39,7 +39,7 @@ def make_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> 
     return table
 
 
-def as_plain_text(parts: Iterable["str | Table"]) -> str:
+def as_plain_text(parts: Iterable[str | Table]) -> str:
     from rich.console import Console
 
     text = io.StringIO()

@@ -74,7 +74,7 @@ class Scores(Struct, omit_defaults=True, repr_omit_defaults=True):
         | None
     ) = None
 
-    def to_frame(self) -> "pl.DataFrame":
+    def to_frame(self) -> pl.DataFrame:
         """One row an ad, in the request's order. `features` and `explanation` are structs."""
         import polars as pl
 

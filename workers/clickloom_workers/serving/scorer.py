@@ -76,7 +76,11 @@ class Scorer:
         rows = features.for_model()
         probabilities = model.predict(rows)
         ids = (ad_id or None for ad_id in columns["ad_id"])
-        scores = Scores(version, _age_s(features), list(map(ScoredAd, ids, probabilities.tolist())))
+        scores = Scores(
+            version,
+            _age_s(features),
+            list(map(ScoredAd, ids, probabilities.tolist(), strict=False)),
+        )
         if bids[0] is not None:
             order, costs = run_auction(np.array(bids, np.float64), probabilities)
             ranks, scores.order = np.argsort(order) + 1, order.tolist()

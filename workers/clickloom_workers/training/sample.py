@@ -41,10 +41,10 @@ class Sample:
     def __len__(self) -> int:
         return len(self.ids)
 
-    def take(self, rows: Array | slice) -> "Sample":
+    def take(self, rows: Array | slice) -> Sample:
         return Sample(self.rows.take(rows), self.ids[rows], self.clicked[rows], self.weights[rows])
 
-    def since(self, time_us: int) -> "Sample":
+    def since(self, time_us: int) -> Sample:
         return self.take(slice(int(np.searchsorted(self.rows.times_us, time_us)), None))
 
     @classmethod
@@ -56,7 +56,7 @@ class Sample:
         )
 
     @classmethod
-    def joined(cls, settings: Settings, parts: Iterable["Sample"]) -> Self:
+    def joined(cls, settings: Settings, parts: Iterable[Sample]) -> Self:
         only = Selection.of(settings)
         nothing = (
             np.empty((len(only.names), 0), np.float32),

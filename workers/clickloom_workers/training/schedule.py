@@ -5,7 +5,6 @@ import time
 from collections.abc import Callable
 from datetime import UTC, datetime
 from threading import Event
-from typing import TypeVar
 
 from croniter import croniter
 
@@ -17,7 +16,6 @@ from clickloom_workers.training.result import TrainResult
 from clickloom_workers.training.scoring import score_live
 
 Schedule = Callable[[float], float]  # from a Unix time to that of the next run after it
-_Result = TypeVar("_Result")
 _NAP_S = 60.0  # the wall clock may jump, so it is read again this often
 _CRON_FIELDS = 'Give minute, hour, day, month and weekday, such as "0 3 * * *".'
 _log = logging.getLogger(__name__)
@@ -79,7 +77,9 @@ def run_schedule(
             score_at = time.time() + score_s
 
 
-def _attempt(name: str, job: Callable[[Project], _Result], project: Project) -> _Result | None:
+def _attempt[Result](
+    name: str, job: Callable[[Project], Result], project: Project
+) -> Result | None:
     try:
         return job(project)
     except Exception as error:
