@@ -82,10 +82,10 @@ class Project:
         The result's `suggested_settings` can be passed to `configure`.
         """
         from clickloom.frames import to_inputs
-        from clickloom_workers.reading.check import check
+        from clickloom_workers.jobs.ingest import check_ingest
 
         with progress("Reading"):
-            return check(to_inputs(sources), self.settings, format=format)
+            return check_ingest(self._current(), to_inputs(sources), format=format)
 
     def ingest(self, *sources: Sources, format: str | None = None) -> Ingested:
         """Count the events in frames, files, folders, globs or URLs. None is counted twice.

@@ -51,19 +51,9 @@ def to_texts(name: str, values: list[Any], *, optional: bool) -> list[str]:
 
 
 def _to_text(name: str, row: int, value: Any) -> str:
-    if isinstance(value, bytes | bytearray):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            raise ClickloomError(
-                f"{name} in entity row {row} is bytes that are not UTF-8. "
-                "Pass it as the text that the events have."
-            ) from None
-    if isinstance(value, float | np.floating):
-        if abs(np.spacing(value)) > 1:
-            raise ClickloomError(
-                f"{name} in entity row {row} is the float {value}, which has lost its last digits. "
-                'Pass ids as text or integers; in pandas, read them with dtype="Int64".'
-            )
-        value = float(value)
+    if isinstance(value, float | np.floating) and abs(np.spacing(value)) > 1:
+        raise ClickloomError(
+            f"{name} in entity row {row} is the float {value}, which has lost its last digits. "
+            'Pass ids as text or integers; in pandas, read them with dtype="Int64".'
+        )
     return as_text(value)

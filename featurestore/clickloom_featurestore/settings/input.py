@@ -1,5 +1,7 @@
 """The [input] table: how the user's records are read."""
 
+import re
+from datetime import UTC, datetime
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
@@ -7,6 +9,8 @@ from msgspec import Meta, field
 
 from clickloom_featurestore.settings.section import Section
 from clickloom_models.units import Duration
+
+_SOME_DAY = datetime(2026, 3, 14, tzinfo=UTC)
 
 
 class InputSettings(Section, frozen=True):
@@ -24,6 +28,13 @@ class InputSettings(Section, frozen=True):
     click_files: Annotated[
         tuple[str, ...], Meta(description="Files in which a record with no type is a click")
     ] = ("clicks.*", "clicks-*", "clicks_*")
+    infer_clicks: Annotated[
+        bool, Meta(description="Whether any record with no type and no position is a click")
+    ] = False
+    float_ids: Annotated[
+        Literal["unknown", "number", "text"],
+        Meta(description='Whether the text "101.0" is the id 101, or an id of its own'),
+    ] = "unknown"
     first_position: Annotated[
         Literal[0, 1, "format"],
         Meta(description='The number of the top position; "format" is 0 for ubi, otherwise 1'),
@@ -34,6 +45,17 @@ class InputSettings(Section, frozen=True):
     date_order: Annotated[
         Literal["unknown", "dmy", "mdy", "ymd"],
         Meta(description="How to read a date like 03/04/2026"),
+    ] = "unknown"
+    time_format: Annotated[
+        str | tuple[str, ...],
+        Meta(description='Formats for `strptime` to try first, as in "%d %b %Y %Hh%M"'),
+    ] = ()
+    columns: Annotated[
+        tuple[str, ...], Meta(description="The names of the columns, for a table with no header")
+    ] = ()
+    quote_escape: Annotated[
+        Literal["unknown", "double", "backslash"],
+        Meta(description="How a table writes a quote within a quoted cell"),
     ] = "unknown"
     encoding: Annotated[
         str, Meta(description='Of files with no byte-order mark, as in "cp1252"')
@@ -53,7 +75,20 @@ class InputSettings(Section, frozen=True):
         int, Meta(ge=1, description="How many impressions past `max_gap` still count as few")
     ] = 100
 
+    @property
+    def time_formats(self) -> tuple[str, ...]:
+        formats = (self.time_format,) if isinstance(self.time_format, str) else self.time_format
+        return tuple(filter(None, formats))
+
     def __post_init__(self) -> None:
+        for form in self.time_formats:
+            try:
+                written = _SOME_DAY.strftime(form)
+                has_date = datetime.strptime(written, form).date() == _SOME_DAY.date()
+            except ValueError, re.PatternError:
+                has_date = False
+            if not has_date:
+                raise ValueError('time_format must hold a date, as in "%d %b %Y %Hh%M"')
         try:
             ZoneInfo(self.time_zone)
         except KeyError, ValueError, OSError:

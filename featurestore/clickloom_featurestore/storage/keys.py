@@ -1,7 +1,11 @@
 """From an impression's text to the hashes that counters and the catalogue are keyed by."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from decimal import Decimal
 from functools import lru_cache
+from uuid import UUID
 
 import numpy as np
 import polars as pl
@@ -15,15 +19,39 @@ _AGE_BANDS = {18: "0-17", 25: "18-24", 35: "25-34", 45: "35-44", 55: "45-54", 65
 _OLDEST_BAND = "65+"
 _COPIED_BYTES = 64 << 20  # the most that is hashed without looking for repeated texts
 _CACHED_CHARACTERS = 256
+_DECIMAL_DIGITS = 100
+_CONTROL = re.compile(rb"[\x00-\x08\x0e-\x1f]")
 
 
 def as_text(value: object) -> str:
-    """A field as events have it. Ids are text, so 7, 7.0 and "7" are one id."""
-    if isinstance(value, list):
-        return ",".join(sorted(str(item).strip() for item in value))
-    if value is None or value != value:
-        return ""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+    """A value's one spelling, in events and lookups. 7, 7.0, Decimal("7.00") and b"7" are "7".
+
+    A float too large to hold every whole number keeps its exponent, and is no id.
+    """
+    match value:
+        case str():
+            return value
+        case bool() | np.bool_():
+            return "true" if value else "false"
+        case list():
+            return ",".join(sorted(as_text(item).strip() for item in value))
+        case float() | np.floating():
+            if abs(float(value)) >= (2**24 if isinstance(value, np.float32) else 2**53):
+                return f"{value:.16e}" if np.isfinite(value) else ""
+            return "" if value != value else str(int(value) if value.is_integer() else value)
+        case Decimal() if value.is_finite() and abs(value.adjusted()) < _DECIMAL_DIGITS:
+            return text.rstrip("0").rstrip(".") if "." in (text := f"{value:f}") else text
+        case bytes() | bytearray():
+            return _bytes_as_text(bytes(value))
+    return "" if value is None or value != value else str(value)
+
+
+def _bytes_as_text(value: bytes) -> str:
+    """Older writers store text as bytes. Other bytes are a UUID, or else hexadecimal digits."""
+    with suppress(UnicodeDecodeError):
+        if not _CONTROL.search(value):
+            return value.decode()
+    return str(UUID(bytes=value)) if len(value) == 16 else value.hex()
 
 
 def hash_text(text: str) -> np.uint64:

@@ -95,7 +95,9 @@ def test_ubi_actions_read_as_ours(first_position, position):
         records, format="ubi", default_kind=Kind.IMPRESSION, first_position=first_position
     )
     ours = {"request_id": "r", "ad_id": "7", "timestamp": START_S}
-    expected = decode([ours | {"position": position, "query": "q", "user_id": "c"}, ours])
+    expected = decode(
+        [ours | {"position": position, "query": "q", "user_id": "c"}, ours | {"type": "click"}]
+    )
     assert (outcome.events, outcome.ignored) == (expected.events, 3)
 
 

@@ -12,8 +12,12 @@ ZONED = ["2026-03-14T15:04:05Z", "2026-03-14 20:34:05+05:30", "2026-03-14T08:04:
 ZONED += ["2026-03-14 15:04:05 UTC", "2026-03-14 16:04:05+01", "20260314T150405Z"]
 ZONED += ["Sat, 14 Mar 2026 15:04:05 GMT", "14/Mar/2026:16:04:05 +0100"]
 ZONED += ["2026-03-14T16:04:05+01:00[Europe/Paris]"]
+ZONED += ["2026-03-14 16:04:05.000 Europe/Paris", "2026-03-14 16:04:05 +0100 CET"]
+ZONED += ["Sat Mar 14 2026 16:04:05 GMT+0100 (Central European Standard Time)"]
+ZONED += ["Sat Mar 14 15:04:05 UTC 2026"]
 LOCAL = ["2026-03-14T16:04:05", "2026-03-14 16:04:05.000000000", "2026/03/14 16:04:05"]
 LOCAL += ["14.03.2026 16:04:05", "3/14/26 4:04:05 PM", "March 14, 2026 at 4:04:05 pm"]
+LOCAL += ["20260314160405", "Mar 14, 2026 @ 16:04:05.000", "14-MAR-26 04:04:05 PM"]
 
 
 def read(texts, zone="Europe/Paris", order="unknown"):
@@ -56,3 +60,16 @@ def test_hours_that_a_clock_change_repeats_or_skips_take_the_earlier_offset():
     local = ["2026-10-25 02:30:00", "25.10.2026 02:30", "2026-03-29 02:30:00"]
     zoned = ["2026-10-25T02:30:00+02:00"] * 2 + ["2026-03-29T02:30:00+01:00"]
     assert read(local) == read(zoned)
+
+
+def test_java_double_that_drops_its_last_zeros_is_exact():
+    assert read(["1.77348241E9", "1.7734E12"]) == [1773482410 * 10**6, 1773400000 * 10**6]
+
+
+def test_format_of_the_settings_comes_before_the_usual_forms():
+    reader = TimeReader("Europe/Paris", "unknown", ("%Y-%d-%m %H:%M:%S", "%y%m%d%H%M%S"))
+    texts = ["2026-04-03 16:04:05", "260314160405", "1773500645", "2026-03-14T15:04:05Z"]
+    assert reader.read(pl.Series(texts)).tolist() == [
+        *read(["2026-03-04 16:04:05"]),
+        *[MOMENT_US] * 3,
+    ]

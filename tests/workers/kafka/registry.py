@@ -1,9 +1,10 @@
-"""A stand-in for Confluent's schema registry: the two routes that a reader uses."""
+"""A stand-in for Confluent's schema registry: the routes that a reader uses."""
 
 import json
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 from urllib.parse import urlsplit
+from uuid import UUID
 
 
 class StandIn(HTTPServer):
@@ -27,7 +28,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.logins.append(self.headers["Authorization"])
         parts, status = urlsplit(self.path).path.split("/"), self.server.status
-        number = int(parts[3] if parts[1] == "schemas" else parts[2])
+        name = parts[3] if parts[1] == "schemas" else parts[2]
+        number = UUID(name).int if parts[2] == "guids" else int(name)
         if status == 0:
             return
         if status != 200:
@@ -36,7 +38,7 @@ class _Handler(BaseHTTPRequestHandler):
             status, body = 404, {"error_code": 40403, "message": "Schema not found"}
         else:
             body = self.server.schemas[number - 1]
-            body = body | {"id": number, "subject": str(number), "version": 1}
+            body = body | {"id": number, "subject": str(number), "version": 1, "guid": name}
             if body["schemaType"] == "PROTOBUF" and "format=serialized" not in self.path:
                 body["schema"] = 'syntax = "proto3";'
         self.send_response(status)

@@ -12,10 +12,13 @@ import pytest
 from google.protobuf import descriptor_pool, message_factory, text_format, timestamp_pb2
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
 
+from clickloom_featurestore.log.reader import open_log
+from clickloom_featurestore.log.tables import DEAD_LETTERS
 from clickloom_featurestore.settings.loading import make_settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.worker import run_worker
+from clickloom_workers.kafka.client import open_producer
 from clickloom_workers.kafka.framing import Unframer
 from tests.conftest import wait_until
 from tests.infra.topics import kafka_settings, produce_lines, read_topic
@@ -103,8 +106,8 @@ def registry():
 def decode(url, values, **input):
     kafka = {"schema_registry": {"url": url}} if url else {}
     settings = make_settings({"kafka": kafka, "input": {"fields": {"ad_id": "item.sku"}} | input})
-    unframed = Unframer(settings, None).unframe(values)
-    return unframed.with_originals(MessageDecoder(settings).decode(unframed.texts, str, None), str)
+    decoder = MessageDecoder(settings, None, Unframer(settings, None).parse)
+    return decoder.decode(values, str, None)
 
 
 @each_format
@@ -188,3 +191,24 @@ def test_cluster_reads_protobuf_once_the_registry_is_back(broker, registry, make
     registry.status = 200
     wait_until(lambda: project.manifest().event_counts.impressions == 50)
     assert project.manifest().event_counts.rejected == 0
+
+
+@each_format
+def test_schema_id_in_a_header_is_read_and_stays_with_a_dead_letter(
+    broker, registry, make_project, writer, caplog
+):
+    topic, write = broker.create_topic(1), writer(registry)
+    own = {"kafka.schema_registry.url": registry.url, "input.fields.ad_id": "item.sku"}
+    project = make_project(kafka_settings(broker, topic, topic) | own | {"input.fields.geo": topic})
+    producer, sent = open_producer(project.settings.kafka), []
+    for framed in (write(shown(1)), write(shown(2, item=None))):
+        end = 8 if writer is protobuf_writer else 5  # the header has the message's indexes too
+        header = b"\1" + bytes(12) + framed[1:end]
+        producer.produce(topic, framed[end:], headers={"__value_schema_id": header})
+        sent.append(header + framed[end:])
+    producer.flush()
+    added = run_worker(project, Event(), until_caught_up=True)
+    assert (added.impressions, added.rejected) == (1, 1)
+    with open_log(project.log) as log:
+        assert log.scan(DEAD_LETTERS).collect()["record"].to_list() == sent[1:]
+    assert f'input.fields.geo = "{topic}" matches nothing' in caplog.text

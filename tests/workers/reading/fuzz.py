@@ -57,7 +57,7 @@ def files(data):
 
     with tempfile.TemporaryDirectory() as folder:
         quick = outcome()
-        with patch.object(tables, "_find_regular_rows"):
+        with patch.object(tables.Table, "_read_sound", return_value=None):
             assert outcome() == quick
         with suppress(ClickloomError):
             check([Path(folder, "events")])

@@ -53,7 +53,11 @@ def mixed_records(seed, count):
             impression(number, timestamp="2026-03-01T10:00:05Z", type=None, **{"User ID": 7}),
             impression(number, timestamp=when * 1000, title="half \ud83d", age=float("nan")),
             {"type": "request", "request_id": f"r{number}", "timestamp": when, "ads": ads},
-            {"impression_id": f"i{rng.randrange(count)}", "timestamp": "2026-03-01 10:00:09"},
+            {
+                "type": "click",
+                "impression_id": f"i{rng.randrange(count)}",
+                "timestamp": "2026-03-01 10:00:09",
+            },
             {"type": "ad", "ad_id": f"a{number % 5}", "title": f"t{number}", "timestamp": when},
             {"type": "conversion", "value": 10**50},
             impression(number, position="top"),
@@ -70,6 +74,7 @@ class Outcome:
     ignored: int = 0
     sources: dict = field(default_factory=dict)
     skipped: list = field(default_factory=list)
+    warnings: list = field(default_factory=list)
 
     def commit(self, batch):
         for row in batch.events.drop("record", strict=False).iter_rows(named=True):
@@ -97,7 +102,7 @@ class Outcome:
 def decode(records, *, format=None, default_kind=None, **input_settings):
     decoder = MessageDecoder(settings_with(**input_settings), format)
     batch = decoder.decode(list(map(encoded, records)), "offset {}".format, default_kind)
-    return Outcome().commit(batch)
+    return Outcome(warnings=decoder.warnings()).commit(batch)
 
 
 def read(folder, *paths, after=None, batches=None, format=None, **input_settings):
@@ -106,11 +111,12 @@ def read(folder, *paths, after=None, batches=None, format=None, **input_settings
     names = [path if path == "-" or "://" in str(path) else str(folder / path) for path in paths]
     settings = settings_with(**input_settings)
     with FileSource(names, settings, outcome.sources, folder / ".scratch", format=format) as source:
-        outcome.skipped = source.skipped
+        outcome.skipped = source.run.skipped
         for count, batch in enumerate(source):
             if count == batches:
                 break
             outcome.commit(batch)
+        outcome.warnings = source.run.warnings()
     return outcome
 
 

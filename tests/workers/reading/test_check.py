@@ -7,7 +7,7 @@ from click.testing import CliRunner
 from clickloom_featurestore.settings.loading import make_settings
 from clickloom_workers.cli import check as command
 from clickloom_workers.reading.check import check
-from tests.workers.reading.samples import START_S, impression, lines, settings_with
+from tests.workers.reading.samples import START_S, impression, lines, read, settings_with
 
 
 def click(number, delay_s):
@@ -89,3 +89,26 @@ def test_command_prints_settings_to_paste_and_changes_nothing(make_project, tmp_
     assert suggested == {"input": {"fields": {"timestamp": "ts", "ad_id": "sku"}}}
     assert (result.exit_code, "\x1b" in result.stdout) == (1, False)
     assert [path.name for path in project.folder.iterdir()] == ["clickloom.toml"]
+
+
+def suggested_for(tmp_path, records):
+    (tmp_path / "a").write_bytes(lines(records))
+    return check([tmp_path / "a"]).suggested_settings
+
+
+def test_suggestion_that_would_lose_the_records_is_left_out(tmp_path):
+    records = [
+        {"schema": {"type": "struct"}, "payload": impression(n, type=None)} for n in range(3)
+    ]
+    names = ("timestamp", "impression_id", "ad_id", "position")
+    assert suggested_for(tmp_path, records) == {f"input.fields.{n}": f"payload.{n}" for n in names}
+
+
+def test_one_check_finds_the_type_and_takes_no_title_from_the_page(tmp_path):
+    products = [{"product_id": "p1", "name": "Steel"}, {"product_id": "p2", "name": "Gold"}]
+    record = {"type": "track", "event": "Product List Viewed", "timestamp": START_S}
+    record |= {"context": {"page": {"title": "Search"}}}
+    record |= {"properties": {"search_id": "s", "products": products}}
+    suggested = suggested_for(tmp_path, [record])
+    settings = tomllib.loads("".join(f"{k} = {json.dumps(v)}\n" for k, v in suggested.items()))
+    assert read(tmp_path, "a", **settings["input"]).column("title") == ["Steel", "Gold"]

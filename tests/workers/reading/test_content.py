@@ -86,7 +86,7 @@ def test_parquet_types_read_as_their_text(tmp_path, stamp_type):
     outcome = read_bytes(tmp_path, as_parquet(pa.table(columns)), fields={"ad_id": "item.sku"})
     first, second, _ = outcome.events
     expected = {"time_us": (START_S + 1) * 10**6, "position": 2, "ad_id": str(2**62 + 1)}
-    expected |= {"query": "watch", "user_id": user.hex, "gender": "f"}
+    expected |= {"query": "watch", "user_id": str(user), "gender": "f"}
     assert {name: first[name] for name in expected} == expected
     assert (first.get("age"), second["age"]) == (None, "34")
 
@@ -97,7 +97,7 @@ def test_parquet_types_read_as_their_text(tmp_path, stamp_type):
         (gzip.compress(lines(RECORDS))[:-20], "damaged or cut short"),
         (zstd(lines(RECORDS))[:-20], "Truncated"),
         (PACKINGS["Parquet"](RECORDS)[:-20], "damaged or cut short"),
-        (json.dumps(RECORDS).replace("},", ",", 1).encode(), "brackets do not close"),
+        (json.dumps(RECORDS).replace("},", ",", 1).encode(), "damaged or cut short: Expecting"),
         (b"PK\x03\x04 a workbook", "save it as CSV"),
         (b"just some words\n", "is not JSON, Parquet or a table"),
         (lines(RECORDS).decode().encode("utf-16")[:-1], "input.encoding"),

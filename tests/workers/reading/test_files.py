@@ -203,7 +203,7 @@ def test_files_that_share_their_first_rows_keep_the_rest_apart(tmp_path):
             [1, 2],
         ),
         ("log", {"position": 1, "click": 1}, "clicked", {"fields": {"clicked": ""}}, [1]),
-        ("log", {"rank": 1}, 'position = "rank"', {"fields": {"position": "rank"}}, [1]),
+        ("log", {"rank": 1}, "input.fields.position", {"fields": {"position": "rank"}}, [1]),
         ("impressions", {"n": 1}, "fields.position", {"fields": {"position": "n"}}, [1]),
         ("ad_clicks", {"position": 1}, "click_files", {"click_files": ["ad_*"]}, [2]),
         (
@@ -226,9 +226,16 @@ def test_file_whose_clicks_would_be_missed_or_made_up_is_refused_until_a_setting
     assert read(tmp_path, name, **remedy).column("kind") == kinds
 
 
-def test_file_that_gains_only_clicks_is_not_doubted(tmp_path, small_buffers):
+def test_untyped_clicks_among_impressions_need_the_setting(tmp_path, small_buffers):
     shown = [impression(number, type=None) for number in range(3)]
     clicks = [impression(number, type=None, position=None) for number in range(3)]
     outcome = read_bytes(tmp_path, lines(shown), "impression_log")
     (tmp_path / "impression_log").write_bytes(lines(shown + clicks))
-    assert read(tmp_path, "impression_log", after=outcome).column("kind").count(Kind.CLICK) == 3
+    with pytest.raises(ClickloomError, match=r"input\.infer_clicks"):
+        read(tmp_path, "impression_log", after=outcome)
+    assert (
+        read(tmp_path, "impression_log", after=outcome, infer_clicks=True)
+        .column("kind")
+        .count(Kind.CLICK)
+        == 3
+    )

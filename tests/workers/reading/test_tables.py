@@ -41,11 +41,11 @@ VARIATIONS = {
     "UTF-16": table(delimiter="\t").encode("utf-16"),
     "CRLF": table(lineterminator="\r\n"),
     "CR": table(lineterminator="\r"),
-    "blank rows": table(lineterminator="\n\n,,,,,\n  \n"),
+    "blank rows": table().replace("\n", "\n\n,,,,,\n  \n"),
     "no last newline": table().rstrip(),
     "title": "Clicks, by position; March\n\n" + table(),
     "header case and spacing": table(names=[f" {n.replace('_', ' ').title()}" for n in NAMES]),
-    "delimiter after each row": HEADER + table(lineterminator=",\n").partition("\n")[2],
+    "delimiter after each row": HEADER + table().replace("\n", ",\n").partition("\n")[2],
     "delimiter after the header": table().replace("\n", ",\n", 1),
     "space after delimiters": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
     "repeated header": table(ROWS[:1]) + "\ufeff" + table(ROWS[1:]),
@@ -199,7 +199,7 @@ def test_regular_rows_read_as_they_would_one_by_one(tmp_path, monkeypatch, delim
     rows = [NAMES, *([str(START_S), f"i{at}", "1", "a", cell(), "0"] for at in range(400))]
     text = "".join(delimiter.join(row) + rng.choice(["\n", "\r\n"]) for row in rows)
     outcome = read_bytes(tmp_path, text)
-    monkeypatch.setattr(tables, "_find_regular_rows", lambda *_: None)
+    monkeypatch.setattr(tables.Table, "_read_sound", lambda *_: None)
     one_by_one = read_bytes(tmp_path, text)
     assert (outcome.events, outcome.rejects) == (one_by_one.events, one_by_one.rejects)
     assert len(outcome.events) > 300 and outcome.rejects

@@ -21,12 +21,15 @@ def check(files: tuple[str, ...], format: str | None, as_json: bool) -> None:
     Outside a project it uses the default settings. It exits with 1 if ingest would refuse a file.
     """
     from clickloom_featurestore.settings.loading import CONFIG_FILE
+    from clickloom_workers.jobs.ingest import check_ingest
     from clickloom_workers.reading.check import check
     from clickloom_workers.reading.check_summary import summary
 
-    settings = open_project().settings if (project_folder() / CONFIG_FILE).exists() else None
     with progress("Reading"):
-        result = check(files, settings, format=format)
+        if (project_folder() / CONFIG_FILE).exists():
+            result = check_ingest(open_project(), files, format=format)
+        else:
+            result = check(files, format=format)
     if as_json:
         print_json(result)
     else:

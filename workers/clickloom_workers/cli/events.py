@@ -70,9 +70,14 @@ def ingest(files: tuple[str, ...], format: str | None, as_json: bool) -> None:
     from clickloom_workers.jobs.ingest import ingest
 
     with progress("Ingesting") as report:
-        added, causes, skipped = ingest(project, files, format=format, on_progress=report)
+        added, causes, skipped, warnings = ingest(project, files, format=format, on_progress=report)
+    for warning in warnings:
+        note(f"Warning: {warning}")
     if as_json:
-        print_json(asdict(added) | {"rejected_by_cause": causes, "skipped_files": skipped})
+        print_json(
+            asdict(added)
+            | {"rejected_by_cause": causes, "skipped_files": skipped, "warnings": warnings}
+        )
         return
     for file in skipped:
         say(f"Skipped {file}: it has been ingested already.")

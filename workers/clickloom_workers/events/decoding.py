@@ -1,8 +1,9 @@
 """Records to events: what each one is, whether it is complete, and its identity."""
 
+import re
 import time
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -11,88 +12,78 @@ from clickloom_featurestore.settings.families import AD_FIELDS
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
-from clickloom_workers.events.batch import REJECT_SCHEMA, Kind, event_schema, text_bytes
-from clickloom_workers.events.faults import Fault, Faults, quoted
-from clickloom_workers.events.layouts import Layout, normalize_name
-from clickloom_workers.events.limits import MAX_ADS, MAX_EVENT_BYTES, MAX_POSITION, MAX_TEXT_BYTES
-from clickloom_workers.events.records import Columns, Records
-from clickloom_workers.events.texts import coded, given, hashes, tidy
-from clickloom_workers.events.times import AMBIGUOUS, UNREADABLE, TimeReader
+from clickloom_workers.events.aggregates import COUNTS
+from clickloom_workers.events.batch import Kind, event_schema, text_bytes
+from clickloom_workers.events.faults import Faults, quoted
+from clickloom_workers.events.layouts import NOT_A_CLICK, Layout, normalize_name
+from clickloom_workers.events.limits import (
+    MAX_ADS,
+    MAX_COUNT,
+    MAX_EVENT_BYTES,
+    MAX_POSITION,
+    MAX_TEXT_BYTES,
+)
+from clickloom_workers.events.records import RECORD_TYPE, Records
+from clickloom_workers.events.texts import coded, given, hashes
+from clickloom_workers.events.times import (
+    AMBIGUOUS,
+    UNREADABLE,
+    YEAR_1990_US,
+    YEAR_2100_US,
+    TimeReader,
+)
+from clickloom_workers.events.validation import WHOLE_FLOAT, Rows
 
 AMBIGUOUS_DATE = "ambiguous date"
 POSITION_ZERO = "position 0"
+NO_TYPE = "no type"
 
-_REQUEST, _UNTYPED, _IGNORED = 3, 4, 5
+_REQUEST, _UNTYPED, _IGNORED, _NOT_A_CLICK = 3, 4, 5, 6
 _CODES = {"ad": Kind.AD, "impression": Kind.IMPRESSION, "click": Kind.CLICK, "request": _REQUEST}
 _MISSING, _BAD = -1, -2
-# Read as Unix time, 202603011000 and a timestamp that has lost a digit are in the 1970s.
-_YEAR_1990_US = 631_152_000_000_000
-_YEAR_2100_US = 4_102_444_800_000_000
 _MAX_AD_AHEAD_US = 3_600_000_000
-_FLAGS = {
-    **dict.fromkeys(("true", "t", "yes", "y"), 1),
-    **dict.fromkeys(("false", "f", "no", "n"), 0),
-}
+_FLAGS = dict.fromkeys(("true", "t", "yes", "y"), 1) | dict.fromkeys(("false", "f", "no", "n"), 0)
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _CLICK_FIELDS = ("impression_id", "request_id", "ad_id")
-_NOT_INHERITED = ("impression_id", "ad_id", "position", "clicked")
+_NOT_INHERITED = ("impression_id", "ad_id", "position", "clicked", *COUNTS)
+_NO_TEXT = pl.Series(dtype=pl.String)
+
+type Identify = Callable[[Array], Iterable[str]]
 
 
-@dataclass(frozen=True, slots=True)
-class Decoded:
+class Decoded(NamedTuple):
     """`events` has two more columns: `record`, its number, and `ordinal`, its place in a request.
 
-    A record with any fault gives no events.
+    An aggregated table's also have its counts. A record with any fault gives no events.
     """
 
     events: pl.DataFrame
     faults: Faults
     ignored: Array
-    # Whether any record had no type, so that its kind was inferred.
-    has_untyped: bool
-
-
-class _Rows:
-    """Columns with a row for each future event, and the faults found in their records."""
-
-    def __init__(self, columns: Columns, numbers: Array, faults: Faults) -> None:
-        self.columns, self.numbers, self.faults = columns, numbers, faults
-        self.size = len(numbers)
-        self.ordinals = np.zeros(self.size, np.int64)
-
-    def has(self, *names: str) -> Array:
-        """The rows that have any of these fields."""
-        found = np.zeros(self.size, np.bool_)
-        for name in names:
-            if name in self.columns:
-                found |= given(self.columns[name], self.size)
-        return found
-
-    def reject(self, rows: Array, cause: str, detail: str, field: str | None = None) -> None:
-        for row in np.flatnonzero(rows).tolist() if rows.any() else ():
-            self.reject_row(row, cause, detail, field)
-
-    def reject_row(self, row: int, cause: str, detail: str, field: str | None) -> None:
-        """With `field`, the message starts with that field's value."""
-        where = f"in ad {self.ordinals[row]}, " if self.ordinals[row] else ""
-        value = f"{field} is {quoted(self.columns[field][row])}, " if field else ""
-        self.faults.setdefault(int(self.numbers[row]), Fault(cause, where + value + detail))
+    query_records: pl.DataFrame | None  # in UBI
 
 
 class Decoder:
     """Each record is judged by its own fields alone, so that batching changes nothing."""
 
-    def __init__(self, settings: Settings, layout: Layout, date_order: str | None = None) -> None:
-        self._layout = layout
+    def __init__(self, settings: Settings, layout: Layout, *, takes_counts: bool = False) -> None:
+        self._layout, self._input, self._takes_counts = layout, settings.input, takes_counts
         self._attributes = settings.attributes
         self._schema = event_schema(settings.attributes)
-        self._no_text = pl.Series(dtype=pl.String)
         self._click_delay_us = min(settings.input.click_delay.us, settings.join.window.us)
-        self.times = TimeReader(settings.input.time_zone, date_order or settings.input.date_order)
+        self.times = TimeReader(
+            self._input.time_zone, self._input.date_order, self._input.time_formats
+        )
+        self.has_untyped = False
+        # Messages about values that may have been misread, by field, and the fields in which
+        # nearly all were.
+        self.ambiguities: dict[str, str] = {}
+        self.misread: set[str] = set()
 
     def decode(
         self,
         records: Records,
-        identify: Callable[[Array], Iterable[str]],
+        identify: Identify,
         default_kind: Kind | None,
         *,
         labelled: bool = False,
@@ -101,108 +92,182 @@ class Decoder:
 
         In a `labelled` table, an empty `clicked` means no.
         """
-        rows = _Rows(dict(records.columns), records.numbers, dict(records.faults))
-        kinds = coded(rows.columns.pop("type", None), rows.size, self._type_code, _UNTYPED)
-        self._tidy(rows.columns, rows.numbers, kinds != _IGNORED, rows.faults)
-        counts = np.full(rows.size, -1) if records.ad_counts is None else records.ad_counts
-        kinds[(counts >= 0) & ((kinds == _UNTYPED) | (kinds == Kind.IMPRESSION))] = _REQUEST
-        if (untyped := kinds == _UNTYPED).any():
-            kinds = np.where(untyped, self._infer(rows, default_kind), kinds)
-        kinds[(kinds == _REQUEST) & (counts == 0)] = _IGNORED
+        rows = self._tidied(records.rows.drop("ads"), dict(records.faults))
+        counts = records.rows["ads"].to_numpy()
+        kinds = self._kinds(rows, counts, default_kind)
+        queries = None
+        if self._layout.needs_type:
+            wanted = (kinds == _IGNORED) & rows.has("request_id") & rows.has("query")
+            texts = {
+                name: rows.columns.get(name, _NO_TEXT.clear(rows.size))
+                for name in ("request_id", "query")
+            }
+            queries = pl.DataFrame(texts).filter(wanted)
         ignored = rows.numbers[kinds == _IGNORED]
-        for number in ignored.tolist() if rows.faults else ():
-            rows.faults.pop(number, None)
+        for name, row, fault in rows.bad_values:
+            if _is_used(name, kinds[row]):
+                rows.reject_bad_value(row, fault)
         if (kinds == _REQUEST).any():
-            rows, kinds = self._spread_requests(rows, kinds, counts, dict(records.ads))
+            rows, kinds = self._spread_requests(rows, kinds, counts, records.ads)
 
         self._limit_text(rows, kinds)
-        times = self._times(rows, kinds)
-        positions = self._positions(rows, kinds)
-        labels = self._labels(rows, kinds, labelled)
+        times, positions = self._times(rows, kinds), self._positions(rows, kinds)
+        labels = coded(rows.columns.get("clicked"), rows.size, _flag, 0 if labelled else _MISSING)
+        labels[kinds != Kind.IMPRESSION] = _MISSING
+        rows.reject(
+            labels == _BAD,
+            "bad clicked",
+            _expected("1 or 0, true or false, yes or no", "clicked"),
+            "clicked",
+        )
+        extras = self._counts(rows, kinds, labels) if "impressions" in rows.columns else {}
         self._identify(rows, kinds, labels, identify)
-        events = self._events(rows, kinds, times, positions, labels)
-        return Decoded(events, rows.faults, ignored, bool(untyped.any()))
+        events = self._events(rows, kinds, times, positions, labels, extras)
+        return Decoded(events, rows.faults, ignored, queries)
+
+    def _tidied(self, frame: pl.DataFrame, faults: Faults) -> Rows:
+        columns = frame.to_dict()
+        rows = Rows(columns, columns.pop("record").to_numpy(), faults)
+        rows.tidy(self._layout, self._attributes)
+        for name in rows.float_ids:
+            floats = (column := columns[name]).filter(column.str.contains(WHOLE_FLOAT))
+            if self._input.float_ids == "number":
+                columns[name] = column.str.replace(WHOLE_FLOAT, "$1")
+            elif self._input.float_ids == "unknown" and len(floats):
+                self.misread.update([name] if len(floats) == column.count() else ())
+                self.ambiguities.setdefault(
+                    name,
+                    f"{name} has text such as {quoted(floats[0])}, as a float is written. Set "
+                    'input.float_ids = "number" to drop the ".0", or "text" to keep it.',
+                )
+        return rows
 
     def _type_code(self, text: str) -> int:
+        if text == NOT_A_CLICK:
+            return _NOT_A_CLICK
         name = normalize_name(text)
         return _CODES.get(self._layout.types.get(name, ""), _IGNORED) if name else _UNTYPED
 
-    def _tidy(self, columns: Columns, numbers: Array, wanted: Array, faults: Faults) -> None:
-        for name, column in columns.items():
-            columns[name], too_long, nested, rounded = tidy(
-                column, may_be_list=name in self._attributes, is_id=name.endswith("_id")
-            )
-            for rows, fault in ((too_long, _too_long), (nested, _nested), (rounded, _rounded)):
-                for row in rows:
-                    if wanted[row]:
-                        faults.setdefault(int(numbers[row]), fault(name, column[row]))
+    def _kinds(self, rows: Rows, counts: Array, default_kind: Kind | None) -> Array:
+        kinds, named = (
+            coded(rows.columns.get(name), rows.size, self._type_code, _UNTYPED)
+            for name in ("type", RECORD_TYPE)
+        )
+        kinds = np.where(kinds == _UNTYPED, named, kinds)
+        untyped = (kinds == _UNTYPED) | (kinds == _NOT_A_CLICK)
+        is_page = counts > 0
+        if not counts.all():  # Avro and Protobuf give an empty list to every record that has none
+            is_page |= (counts == 0) & ~rows.has("ad_id", "impression_id")
+        kinds[is_page & (untyped | (kinds == Kind.IMPRESSION))] = _REQUEST
+        if (untyped := untyped & ~is_page).any():
+            self.has_untyped = True
+            kinds[untyped] = self._inferred(rows, untyped, kinds == _NOT_A_CLICK, default_kind)[
+                untyped
+            ]
+        kinds[(kinds == _REQUEST) & (counts == 0)] = _IGNORED
+        shown, clicked = (
+            coded(rows.columns.get(name), rows.size, _count, _MISSING) for name in COUNTS
+        )
+        kinds[(shown == 0) & np.isin(clicked, (0, _MISSING))] = _IGNORED
+        return kinds
 
-    def _infer(self, rows: _Rows, default_kind: Kind | None) -> Array | int:
+    def _inferred(
+        self, rows: Rows, untyped: Array, not_clicks: Array, default: Kind | None
+    ) -> Array:
         if self._layout.needs_type:
-            return _IGNORED
-        if default_kind is not None:
-            return np.where(rows.has("clicked"), Kind.IMPRESSION, default_kind)
-        # An impression that has lost its position must be rejected, not taken for a click.
-        shown = rows.has("position", "clicked", "query")
-        described, identified = rows.has(*AD_FIELDS), rows.has("impression_id", "request_id")
-        kinds = np.full(rows.size, Kind.IMPRESSION)
-        kinds[~shown & ~described & identified] = Kind.CLICK
-        kinds[~shown & described & ~identified & ~rows.has("user_id")] = Kind.AD
+            return np.full(rows.size, _IGNORED)
+        labelled = rows.has("impressions") | rows.has("clicked") & ~rows.unset("clicked")
+        kinds = np.where(labelled, Kind.IMPRESSION, Kind.IMPRESSION if default is None else default)
+        if default is None:
+            # An impression that has lost its position must be rejected, not taken for a click.
+            bare = ~(labelled | rows.has("query") | rows.has("position") & ~rows.unset("position"))
+            described, identified = rows.has(*AD_FIELDS), rows.has("impression_id", "request_id")
+            kinds[bare & ~described & identified] = Kind.CLICK
+            kinds[bare & described & ~identified & ~rows.has("user_id")] = Kind.AD
+        if not self._input.infer_clicks:
+            advice = (
+                "it has no position, and nothing says that it is a click. If it is one, name its "
+                "file in input.click_files or its record in input.types.click, or set "
+                "input.infer_clicks = true. If it is an impression, set input.fields.position."
+            )
+            rows.reject(
+                untyped & (kinds == Kind.CLICK) & (not_clicks | (default is None)), NO_TYPE, advice
+            )
         return kinds
 
     def _spread_requests(
-        self, rows: _Rows, kinds: Array, counts: Array, ads: Columns
-    ) -> tuple[_Rows, Array]:
+        self, rows: Rows, kinds: Array, counts: Array, frame: pl.DataFrame
+    ) -> tuple[Rows, Array]:
         """Give each ad of a request a row, which has the request's fields where it has none."""
         requests = kinds == _REQUEST
         rows.reject(requests & (counts < 0), "no ads", _lacks("ads", "list of ads"))
         too_many = f"the request has more than the limit of {MAX_ADS} ads. Split it."
         rows.reject(requests & (counts > MAX_ADS), "too many ads", too_many)
-        counts = np.maximum(counts, 0)
-        owners = np.repeat(np.arange(rows.size), counts)
-        self._tidy(ads, rows.numbers[owners], requests[owners], rows.faults)
+        counts, ads = np.maximum(counts, 0), self._tidied(frame, rows.faults)
+        in_request = requests.repeat(counts)
+        for _, row, fault in ads.bad_values:
+            if in_request[row]:
+                ads.reject_bad_value(row, fault)
+        if (unset := ads.unset("position")).any():  # then 0, unless no ad of its request has one
+            unset &= ~np.isin(ads.numbers, ads.numbers[~unset])
+            ads.columns["position"] = ads.columns["position"].set(pl.Series(unset), None)
+        if "title" not in ads.columns and (requests & (counts > 1) & rows.has("title")).any():
+            self.misread.update({"title"} & self._layout.mapped.keys())
+            self.ambiguities["title"] = (
+                "The ads of a request all take one title from it. Set input.fields.title to a path "
+                f'within each ad, as in "{self._layout.paths["ads"][0]}.name", or to "".'
+            )
 
         repeats = np.where(requests, np.where(counts > MAX_ADS, 0, counts), 1)
         source = np.repeat(np.arange(rows.size), repeats)
         within = np.arange(len(source)) - (np.cumsum(repeats) - repeats)[source]
         is_ad = pl.Series(requests[source])
         ad_rows = pl.Series((np.cumsum(counts) - counts)[source] + within).set(~is_ad, None)
-        own = pl.DataFrame(ads).select(pl.all().gather(ad_rows)).to_dict() if ads else {}
         columns = pl.DataFrame(rows.columns)[source].to_dict() if rows.columns else {}
-        for name in _NOT_INHERITED:
-            if name in columns:
-                columns[name] = columns[name].set(is_ad, None)
-        for name, column in own.items():
-            inherited = columns.get(name)
-            columns[name] = column if inherited is None else column.fill_null(inherited)
-        spread = _Rows(columns, rows.numbers[source], rows.faults)
+        for name in columns.keys() & _NOT_INHERITED:
+            columns[name] = columns[name].set(is_ad, None)
+        for name, column in ads.columns.items():
+            own = column.gather(ad_rows)
+            columns[name] = own.fill_null(columns[name]) if name in columns else own
+        spread = Rows(columns, rows.numbers[source], rows.faults)
         spread.ordinals = np.where(requests[source], within + 1, 0)
         return spread, np.where(requests, Kind.IMPRESSION, kinds)[source]
 
-    def _limit_text(self, rows: _Rows, kinds: Array) -> None:
+    def _limit_text(self, rows: Rows, kinds: Array) -> None:
         if len(rows.columns) * MAX_TEXT_BYTES > MAX_EVENT_BYTES:
             over = text_bytes(pl.DataFrame(rows.columns)) > MAX_EVENT_BYTES
-            detail = (
-                f"its fields hold more than the limit of {MAX_EVENT_BYTES >> 10} KiB. Cut them."
-            )
+            detail = f"its fields hold over the limit of {MAX_EVENT_BYTES >> 10} KiB. Cut them."
             rows.reject(over & (kinds != _IGNORED), "text too long", detail)
 
-    def _times(self, rows: _Rows, kinds: Array) -> Array:
-        dated = rows.has("timestamp")
+    def _times(self, rows: Rows, kinds: Array) -> Array:
+        dated = rows.has("timestamp") & (kinds != _IGNORED)
         timed = (kinds == Kind.IMPRESSION) | (kinds == Kind.CLICK)
         rows.reject(timed & ~dated, "no timestamp", _lacks("timestamp"))
-        if "timestamp" not in rows.columns:
+        if not dated.any():
             return np.zeros(rows.size, np.int64)
         times = self.times.read(rows.columns["timestamp"])
         # Only an ad is refused for a future date, since the catalogue would serve it at once.
         early = (kinds == Kind.AD) & (times > time.time_ns() // 1000 + _MAX_AD_AHEAD_US)
-        dated &= kinds != _IGNORED
-        wrong = dated & ((times < _YEAR_1990_US) | (times >= _YEAR_2100_US) | early)
-        for row in np.flatnonzero(wrong).tolist():
-            rows.reject_row(row, *_time_fault(times[row]), "timestamp")
+        clock = "Check the clock that stamped it, or set input.time_format."
+        for wrong, cause, detail in (
+            (
+                times == UNREADABLE,
+                "bad timestamp",
+                'not ISO 8601 or Unix time. Set input.time_format, as in "%d %b %Y %Hh%M".',
+            ),
+            (
+                times == AMBIGUOUS,
+                AMBIGUOUS_DATE,
+                'which has more than one reading. Set input.date_order: "dmy", "mdy" or "ymd".',
+            ),
+            (times < YEAR_1990_US, "timestamp before 1990", f"which is before 1990. {clock}"),
+            (times >= YEAR_2100_US, "timestamp after 2099", f"which is after 2099. {clock}"),
+            (early, "ad dated in the future", "over an hour from now. Check input.time_zone."),
+        ):
+            rows.reject(dated & wrong, cause, detail, "timestamp")
         return np.where(dated, times, 0)
 
-    def _positions(self, rows: _Rows, kinds: Array) -> Array:
+    def _positions(self, rows: Rows, kinds: Array) -> Array:
         shown, first = kinds == Kind.IMPRESSION, self._layout.first_position
         written = coded(rows.columns.get("position"), rows.size, _position, _MISSING)
         missing = written == _MISSING
@@ -213,16 +278,28 @@ class Decoder:
         rows.reject(shown & (written == 0) & (first == 1), POSITION_ZERO, advice, "position")
         return np.where(shown, np.where(missing, rows.ordinals, written + 1 - first), 0)
 
-    def _labels(self, rows: _Rows, kinds: Array, labelled: bool) -> Array:
-        labels = coded(rows.columns.get("clicked"), rows.size, _flag, 0 if labelled else _MISSING)
-        labels[kinds != Kind.IMPRESSION] = _MISSING
-        expected = _expected("1 or 0, true or false, yes or no", "clicked")
-        rows.reject(labels == _BAD, "bad clicked", expected, "clicked")
-        return labels
+    def _counts(self, rows: Rows, kinds: Array, labels: Array) -> dict[str, Array]:
+        """Labels each row that has counts, and drops the request that its copies would share."""
+        counted = rows.has("impressions") & (kinds == Kind.IMPRESSION)
+        if not self._takes_counts:
+            rows.reject(
+                counted, "aggregated message", "it has counts. Ingest such rows from a file."
+            )
+            return {}
+        shown, clicked = (coded(rows.columns.get(name), rows.size, _count, 0) for name in COUNTS)
+        for name, count in zip(COUNTS, (shown, clicked), strict=True):
+            expected = _expected(f"a count up to {MAX_COUNT:,}, as in 1234 or 1,234", name)
+            rows.reject(counted & (count == _BAD), "bad count", expected, name)
+        rows.reject(
+            counted & (clicked > shown), "bad count", "more than its impressions.", "clicks"
+        )
+        rows.reject(counted & ("clicks" not in rows.columns), "no clicks", _lacks("clicks"))
+        labels[counted] = clicked[counted] > 0
+        if "request_id" in rows.columns:
+            rows.columns["request_id"] = rows.columns["request_id"].set(pl.Series(counted), None)
+        return {"impressions": np.where(counted, shown, 1), "clicks": np.where(counted, clicked, 1)}
 
-    def _identify(
-        self, rows: _Rows, kinds: Array, labels: Array, identify: Callable[[Array], Iterable[str]]
-    ) -> None:
+    def _identify(self, rows: Rows, kinds: Array, labels: Array, identify: Identify) -> None:
         has_ad = rows.has("ad_id")
         rows.reject(~has_ad & (kinds <= Kind.IMPRESSION), "no ad_id", _lacks("ad_id"))
         unnamed = ~rows.has("impression_id") & ~(has_ad & rows.has("request_id"))
@@ -231,107 +308,65 @@ class Decoder:
             return
         # A request may mark only the ads that were clicked.
         to_name = unnamed & np.isin(rows.numbers, rows.numbers[labels >= 0])
-        rows.reject(
-            unnamed & ~to_name,
-            "no identity",
+        advice = (
             "there is no impression_id, nor a request_id with an ad_id. Map yours with "
-            "input.fields, or input.fields.clicked for a table of labelled impressions.",
+            "input.fields, or input.fields.clicked for a table of labelled impressions."
         )
-        if to_name.any():
-            names = pl.Series(identify(rows.numbers[to_name]), dtype=pl.String)
-            if (ordinals := rows.ordinals[to_name]).any():
-                numbered = names + "/" + pl.Series(ordinals).cast(pl.String)
-                names = numbered.zip_with(pl.Series(ordinals > 0), names)
-            ids = rows.columns.get("impression_id", self._no_text.clear(rows.size))
-            rows.columns["impression_id"] = ids.clone().scatter(np.flatnonzero(to_name), names)
+        rows.reject(unnamed & ~to_name, "no identity", advice)
+        names = pl.Series(identify(rows.numbers[to_name]), dtype=pl.String)
+        if (ordinals := pl.Series(rows.ordinals[to_name])).sum():
+            names = (names + "/" + ordinals.cast(pl.String)).zip_with(ordinals > 0, names)
+        ids = rows.columns.get("impression_id", _NO_TEXT.clear(rows.size))
+        rows.columns["impression_id"] = ids.clone().scatter(np.flatnonzero(to_name), names)
 
     def _events(
-        self, rows: _Rows, kinds: Array, times: Array, positions: Array, labels: Array
+        self,
+        rows: Rows,
+        kinds: Array,
+        times: Array,
+        positions: Array,
+        labels: Array,
+        extras: dict[str, Array],
     ) -> pl.DataFrame:
-        kept = kinds != _IGNORED
-        if rows.faults:
-            kept &= ~np.isin(rows.numbers, list(rows.faults))
-        source = np.flatnonzero(kept)
-        clicked = np.flatnonzero(kept & (labels == 1))
+        kept = (kinds != _IGNORED) & ~np.isin(rows.numbers, list(rows.faults))
+        source, clicked = np.flatnonzero(kept), np.flatnonzero(kept & (labels == 1))
         kinds = np.concatenate([kinds[source], np.full(len(clicked), Kind.CLICK)])
         times = np.concatenate([times[source], times[clicked] + self._click_delay_us])
         source = np.concatenate([source, clicked])
         is_ad, is_click = kinds == Kind.AD, kinds == Kind.CLICK
 
-        ids, requests, ads = (hashes(rows.columns.get(name), rows.size) for name in _CLICK_FIELDS)
-        columns = {
-            "kind": kinds.astype(np.uint8),
-            "time_us": times,
-            "id": ids[source] * ~is_ad,
-            "pair": combine_each(requests, ads)[source] * ~is_ad,
-            "position": (positions[source] * ~is_click).astype(np.int32),
-        }
         texts = {
-            name: column
-            for name, column in rows.columns.items()
-            if name in self._schema and name != "position"
+            name: rows.columns[name]
+            for name in rows.columns.keys() & self._schema.keys() - {"position"}
         }
         if texts and not (kept.all() and len(source) == rows.size):
             texts = pl.DataFrame(texts)[source].to_dict()
-        nothing = self._no_text.clear(len(source))
+        nothing = _NO_TEXT.clear(len(source))
         for name, column in texts.items():
-            foreign = is_click & (name not in _CLICK_FIELDS)
-            foreign |= is_ad & (name != "ad_id" and name not in AD_FIELDS)
+            foreign = is_click & (not _is_used(name, Kind.CLICK)) | is_ad & (
+                not _is_used(name, Kind.AD)
+            )
             if foreign.any() and (foreign & given(column, len(source))).any():
                 texts[name] = nothing.zip_with(pl.Series(foreign), column)
-        return pl.DataFrame(
-            {
-                **dict.fromkeys(self._schema, nothing),
-                **columns,
-                **texts,
-                "record": rows.numbers[source],
-                "ordinal": rows.ordinals[source],
-            }
-        )
+        ids, requests, ads = (hashes(texts.get(name), len(source)) for name in _CLICK_FIELDS)
+        numbers = {
+            "kind": kinds.astype(np.uint8),
+            "time_us": times,
+            "id": ids,
+            "pair": combine_each(requests, ads),
+            "position": (positions[source] * ~is_click).astype(np.int32),
+        }
+        extras = extras | {"record": rows.numbers, "ordinal": rows.ordinals}
+        extras = {name: column[source] for name, column in extras.items()}
+        return pl.DataFrame({**dict.fromkeys(self._schema, nothing), **numbers, **texts, **extras})
 
 
-def rejects_of(
-    faults: Faults, place: Callable[[int], str], raw: Callable[[int], bytes]
-) -> pl.DataFrame:
-    """Their `key` is null, for a Kafka source to fill in."""
-    rows = [
-        (where, fault.cause, f"{where}: {fault.detail}", raw(number), None)
-        for number, fault in sorted(faults.items())
-        for where in [place(number)]
-    ]
-    return pl.DataFrame(rows, schema=REJECT_SCHEMA, orient="row") if rows else _NO_REJECTS
-
-
-_NO_REJECTS = pl.DataFrame(schema=REJECT_SCHEMA)
-
-
-def _time_fault(time_us: int) -> Fault:
-    clock = "Check the clock that stamped it"
-    if time_us == UNREADABLE:
-        return Fault("bad timestamp", _expected("ISO 8601 or Unix time", "timestamp"))
-    if time_us == AMBIGUOUS:
-        advice = 'Set input.date_order: "dmy", "mdy" or "ymd".'
-        return Fault(AMBIGUOUS_DATE, f"which has more than one reading. {advice}")
-    if time_us < _YEAR_1990_US:
-        return Fault("timestamp before 1990", f"which is before 1990. {clock}.")
-    if time_us >= _YEAR_2100_US:
-        return Fault("timestamp after 2099", f"which is after 2099. {clock}.")
-    return Fault("ad dated in the future", f"over an hour from now. {clock}, and input.time_zone.")
-
-
-def _too_long(field: str, _: str) -> Fault:
-    detail = f"{field} is longer than the limit of {MAX_TEXT_BYTES >> 10} KiB. Cut it."
-    return Fault("text too long", detail)
-
-
-def _nested(field: str, value: str) -> Fault:
-    advice = f'Name a part of it with input.fields.{field}, as in "item.sku".'
-    return Fault("id is a list or object", f"{field} is {quoted(value)}, not one id. {advice}")
-
-
-def _rounded(field: str, value: str) -> Fault:
-    advice = "Export it again, with that column as text."
-    return Fault("id has lost digits", f"{field} is {quoted(value)}, a rounded number. {advice}")
+def _is_used(field: str, kind: int) -> bool:
+    if kind == Kind.CLICK:
+        return field in (*_CLICK_FIELDS, "timestamp")
+    if kind == Kind.AD:
+        return field in ("ad_id", *AD_FIELDS, "timestamp")
+    return field not in _NOT_INHERITED if kind == _REQUEST else kind != _IGNORED or field == "type"
 
 
 def _lacks(field: str, what: str | None = None) -> str:
@@ -343,9 +378,9 @@ def _expected(what: str, field: str) -> str:
 
 
 def _whole(text: str, largest: int) -> int:
-    """Also as a spreadsheet writes one: 2.0, 2,0 or 2E+00."""
+    """Also as a spreadsheet writes one: 2.0, 2,0 or 2E+00. 1,000 could be one or a thousand."""
     try:
-        number = float(text.replace(",", "."))
+        number = float(text if _THOUSANDS.fullmatch(text) else text.replace(",", "."))
     except ValueError:
         return _BAD
     return int(number) if number.is_integer() and 0 <= number <= largest else _BAD
@@ -357,3 +392,10 @@ def _position(text: str) -> int:
 
 def _flag(text: str) -> int:
     return _FLAGS[text.lower()] if text.lower() in _FLAGS else _whole(text, 1)
+
+
+def _count(text: str) -> int:
+    """Reports write a thousand as 1,000. Some write 1.000, which could also be one."""
+    if _THOUSANDS.fullmatch(text):
+        return _whole(text.replace(",", ""), MAX_COUNT)
+    return _whole(text.replace(".", ",") if "e" not in text.lower() else text, MAX_COUNT)

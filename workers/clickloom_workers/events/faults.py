@@ -1,8 +1,12 @@
 """Why a record is rejected."""
 
 import json
+from collections.abc import Callable
 from typing import NamedTuple
 
+import polars as pl
+
+from clickloom_featurestore.log.tables import REJECT_SCHEMA
 from clickloom_workers.events.limits import MAX_RECORD_BYTES
 
 
@@ -26,10 +30,24 @@ NOT_UTF8 = Fault(
     "the record is not valid UTF-8. "
     'For a file in another encoding, set input.encoding, as in "cp1252".',
 )
-NEW_HEADER = Fault(
-    "columns change order",
-    "the header comes again, with its columns in another order. Ingest each part as its own file.",
-)
+_NO_REJECTS = pl.DataFrame(schema=REJECT_SCHEMA)
+
+
+def undecodable(error: Exception) -> Fault:
+    detail = f"the message does not fit its schema: {error!r:.200}. Check its writer."
+    return Fault("undecodable message", detail)
+
+
+def rejects_of(
+    faults: Faults, place: Callable[[int], str], raw: Callable[[int], bytes]
+) -> pl.DataFrame:
+    """Their `key` is null, for a Kafka source to fill in."""
+    rows = [
+        (where, fault.cause, f"{where}: {fault.detail}", raw(number)[:MAX_RECORD_BYTES], None)
+        for number, fault in sorted(faults.items())
+        for where in [place(number)]
+    ]
+    return pl.DataFrame(rows, schema=REJECT_SCHEMA, orient="row") if rows else _NO_REJECTS
 
 
 def quoted(text: str) -> str:

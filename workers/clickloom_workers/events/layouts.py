@@ -2,27 +2,38 @@
 
 import re
 import unicodedata
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
+from functools import cached_property, lru_cache
 
 from clickloom_featurestore.settings.families import AD_FIELDS, text_fields
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.events.faults import quoted
+from clickloom_workers.events.records import RECORD_TYPE
+
+# The type of a record whose name could mean anything. Its fields decide, short of a click.
+NOT_A_CLICK = "$unknown"
 
 _SPACING = re.compile(r"[\s_.\-\ufeff]+")
 _TYPES = ("impression", "request", "click", "ad")
 _OF_AN_AD = ("impression_id", "ad_id", "position", "clicked", *AD_FIELDS)
+# Record names that do not contradict a topic of clicks, such as AdEvent or ConnectDefault.
+_NEUTRAL_NAME = re.compile(
+    "(ad|event|record|message|row|log|value|envelope|connect|default|ksql|data|source|schema)*"
+)
 
-Paths = dict[str, tuple[str, ...]]
+type Paths = dict[str, tuple[str, ...]]
 
 
+@lru_cache(4096)
 def normalize_name(name: str) -> str:
     """What is left of a name without its case and spacing: `Ad ID` and `adId` match `ad_id`."""
-    return _SPACING.sub("", unicodedata.normalize("NFKC", name)).casefold()
+    return _SPACING.sub("", unicodedata.normalize("NFKC", name[:500])).casefold()
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Layout:
     """A field is read from the first of its dotted paths that has a value."""
 
@@ -32,9 +43,66 @@ class Layout:
     # From a normalized `type` to ours.
     types: dict[str, str]
     first_position: int = 1
-    # A key that holds a list of {"name": ..., "value": ...}, which a path enters by name.
-    named_values: str | None = None
     needs_type: bool = False
+    # The paths that the user gave.
+    mapped: Paths = field(default_factory=dict)
+    # The fields in which a list counts as its sorted items.
+    list_fields: tuple[str, ...] = ()
+
+    def reads(self, key: str) -> bool:
+        """Whether a path could pass through this key, at any depth."""
+        return normalize_name(key) in self._steps
+
+    @cached_property
+    def _steps(self) -> set[str]:
+        every = (*self.paths.values(), *self.ad_paths.values())
+        return {"key", "name", "value"} | {
+            normalize_name("".join(parts[start:stop]))
+            for parts in (path.split(".") for paths in every for path in paths)
+            for stop in range(len(parts) + 1)
+            for start in range(stop)
+        }
+
+    def field_of(self, key: str) -> str | None:
+        """The field whose path ends with this key."""
+        return self._ends.get(normalize_name(key))
+
+    @cached_property
+    def _ends(self) -> dict[str, str]:
+        every = (*self.ad_paths.items(), *self.paths.items())
+        ends = (
+            (name, end) for name, paths in every for p in paths for end in (p, p.rpartition(".")[2])
+        )
+        return {normalize_name(end): name for name, end in ends}
+
+    def record_type(self, choices: Iterable[tuple[str, tuple[str, ...]]]) -> str | None:
+        """The type that Avro or Protobuf names give a record, or None if they say nothing.
+
+        A choice is the name of the record, or of one in a union that it holds, with all the names
+        that could have stood there.
+        """
+        names: list[str] = []
+        for name, others in choices:
+            own, *rest = (normalize_name(each.rpartition(".")[2]) for each in (name, *others))
+            kinds = {self.types.get(each) for each in rest}
+            if kinds & {"impression", "click"} or (not names and own in self.types):
+                return own
+            names += [own] if not names or len(set(rest) - {"null"}) > 1 else []
+        is_neutral = "click" in "".join(names) or all(map(_NEUTRAL_NAME.fullmatch, names))
+        return None if is_neutral else NOT_A_CLICK
+
+    def unmatched(self, readings: Collection[Mapping[str, Iterable[str]]]) -> list[str]:
+        """A warning for each mapped field whose paths are in none of these `paths_read`."""
+        return [
+            f"input.fields.{name} = {quoted(paths[0])} matches nothing in the records. Check it."
+            for name, paths in self.mapped.items()
+            if paths
+            and not any(
+                normalize_name(found).endswith(tuple(map(normalize_name, paths)))
+                for read in readings
+                for found in read.get(name.removeprefix("ads."), ())
+            )
+        ]
 
 
 def field_names(settings: Settings) -> tuple[str, ...]:
@@ -57,10 +125,11 @@ def _metarank(names: tuple[str, ...]) -> Layout:
         "ads": ("items",),
     }
     types = {"item": "ad", "ranking": "request", "click": "click"}
-    return Layout(paths, fields | {"ad_id": ("id",)}, types, named_values="fields")
+    return Layout(paths, fields | {"ad_id": ("id",)}, types)
 
 
 def _ubi(names: tuple[str, ...]) -> Layout:
+    ordinal = "event_attributes.position.ordinal"
     paths: Paths = dict.fromkeys(names, ()) | {
         "type": ("action_name",),
         "timestamp": ("timestamp",),
@@ -68,7 +137,7 @@ def _ubi(names: tuple[str, ...]) -> Layout:
         "query": ("user_query",),
         "user_id": ("user_id", "client_id"),
         "ad_id": ("event_attributes.object.object_id",),
-        "position": ("event_attributes.position.ordinal",),
+        "position": (f"{ordinal}.index", ordinal),
     }
     types = {"impression": "impression", "click": "click"}
     return Layout(paths, {}, types, first_position=0, needs_type=True)
@@ -85,9 +154,12 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
             f"The format is {quoted(format)}, expected one of {', '.join(_FORMATS)}. "
             "JSON, CSV and Parquet are told apart by their content."
         )
-    names = field_names(settings)
-    default = _FORMATS[format](names)
-    mapped = {name: _several(theirs) for name, theirs in settings.input.fields.items()}
+    default = _FORMATS[format](field_names(settings))
+    names = (*field_names(settings), "impressions", "clicks")
+    mapped = {
+        name: tuple(re.sub(r"\[(\d+)\]", r".\1", path) for path in _several(theirs))
+        for name, theirs in settings.input.fields.items()
+    }
     for name in mapped:
         if name.removeprefix("ads.") not in names:
             nearest = get_close_matches(name, names, n=1, cutoff=0)[0]
@@ -105,10 +177,12 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
     first = settings.input.first_position
     return replace(
         default,
-        paths=paths,
+        paths=paths | {RECORD_TYPE: (RECORD_TYPE,)},
         ad_paths={k: v for k, v in ad_paths.items() if k not in ("type", "timestamp", "ads")},
         types=default.types | types,
         first_position=default.first_position if first == "format" else first,
+        mapped=mapped,
+        list_fields=(*settings.attributes, "title", "description", "bid_term"),
     )
 
 
@@ -136,6 +210,7 @@ def _overlay(usual: Paths, mapped: Paths) -> Paths:
         for paths in mapped.values()
         for path in paths
         for name in (path, path.partition(".")[0])
+        if name == path or name not in usual.get("ads", ())
     }
     merged = {}
     for name in usual | mapped:

@@ -8,3 +8,4 @@ MAX_TEXT_BYTES = 32 << 10
 MAX_EVENT_BYTES = 768 << 10  # of text; the cluster sends an event in one Kafka message
 MAX_ADS = 2000
 MAX_POSITION = 1_000_000
+MAX_COUNT = 100_000_000  # of impressions in an aggregated row

@@ -1,6 +1,6 @@
 """Messages of a topic to a batch of events."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,13 +8,17 @@ import numpy as np
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Batch, Kind
-from clickloom_workers.events.decoding import Decoder, rejects_of
-from clickloom_workers.events.faults import Fault
-from clickloom_workers.events.json_lines import JsonLines
+from clickloom_workers.events.decoding import Decoder
+from clickloom_workers.events.faults import rejects_of
+from clickloom_workers.events.json_records import JsonRecords
 from clickloom_workers.events.layouts import layout_of
-from clickloom_workers.events.limits import MAX_RECORD_BYTES
+from clickloom_workers.events.mapping import Mapper
+from clickloom_workers.events.query_records import QueryRecords
+from clickloom_workers.events.records import Parsed
 
-_EMPTY = Fault("empty message", "the message is empty. Send one JSON object in each message.")
+type Parse = Callable[[Sequence[int], Sequence[bytes]], Iterable[Parsed]]
+
+_QUERY_RECORDS = 100_000
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -27,12 +31,15 @@ class DecodedMessages(Batch):
 
 
 class MessageDecoder:
-    """Each message is one JSON object. One decoder serves one thread."""
+    """Each message is one record, by default in JSON. One decoder serves one thread."""
 
-    def __init__(self, settings: Settings, format: str | None = None) -> None:
-        layout = layout_of(settings, format)
-        self._reader = JsonLines(layout)
-        self._decoder = Decoder(settings, layout)
+    def __init__(
+        self, settings: Settings, format: str | None = None, parse: Parse | None = None
+    ) -> None:
+        self._layout = layout = layout_of(settings, format)
+        self._parse = parse or JsonRecords(layout.reads).parse
+        self._mapper, self._decoder = Mapper(layout), Decoder(settings, layout)
+        self._queries = QueryRecords(_QUERY_RECORDS)
 
     def decode(
         self, values: list[bytes | None], place: Callable[[int], str], default_kind: Kind | None
@@ -42,26 +49,28 @@ class MessageDecoder:
         `place` names a message by that index. `default_kind` is for records with no type.
         Only the first `count` messages are decoded, if more would expand past `BATCH_BYTES`.
         """
-        lines = [value.replace(b"\n", b" ") if value else b"" for value in values]
-        records = next(self._reader.read(b"\n".join([*lines, b""])).parts())
-        values = values[: records.span]
-        decoded = self._decoder.decode(
-            records, lambda numbers: [place(number) for number in numbers.tolist()], default_kind
+        numbers = [at for at, value in enumerate(values) if value is not None]
+        parsed = self._parse(numbers, [value for value in values if value is not None])
+        records, count = next(self._mapper.map(parsed).parts(len(values)))
+        events, faults, ignored, queries = self._decoder.decode(
+            records, lambda numbers: map(place, numbers.tolist()), default_kind
         )
-        faults, ignored = decoded.faults, decoded.ignored.tolist()
-        if len(records.numbers) + len(records.faults) < len(values):
-            for number in np.setdiff1d(np.arange(len(values)), records.numbers).tolist():
-                if values[number] is None:
-                    ignored.append(number)
-                else:
-                    faults.setdefault(number, _EMPTY)
-        rejects = rejects_of(faults, place, lambda at: (values[at] or b"")[:MAX_RECORD_BYTES])
-        decoded.events.drop_in_place("ordinal")
+        if queries is not None:
+            self._queries.add(queries)
+            events = self._queries.fill(events)
+        if len(numbers) < len(values):  # tombstones
+            ignored = np.append(ignored, np.setdiff1d(np.arange(count), numbers))
+        events.drop_in_place("ordinal")
         return DecodedMessages(
-            decoded.events,
-            rejects,
+            events,
+            rejects_of(faults, place, lambda at: values[at] or b""),
             len(ignored),
             rejected_at=np.array(sorted(faults), np.int64),
-            ignored_at=np.array(ignored, np.int64),
-            count=len(values),
+            ignored_at=ignored,
+            count=count,
         )
+
+    def warnings(self) -> list[str]:
+        """About all the messages so far."""
+        unmatched = self._layout.unmatched([self._mapper.paths_read])
+        return [*unmatched, *self._decoder.ambiguities.values(), *self._queries.warnings()]

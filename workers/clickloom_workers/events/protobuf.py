@@ -1,61 +1,58 @@
-"""Protobuf payloads to JSON, with no generated classes."""
+"""Protobuf payloads to columns, with no generated classes."""
 
+import re
 from base64 import b64decode
-from collections import defaultdict
-from collections.abc import Callable, Mapping
-from functools import lru_cache
+from collections.abc import Iterator, Sequence
+from itertools import chain, compress, islice
+from operator import attrgetter
 from typing import Any
 
 import confluent_kafka.schema_registry.protobuf  # noqa: F401  (loads the built-in .proto files)
-import msgspec
 from confluent_kafka.schema_registry import Schema
 from google.protobuf import descriptor_pool, json_format, message_factory
 from google.protobuf.descriptor_pb2 import FileDescriptorProto
-from google.protobuf.message import Message
 
-from clickloom_workers.events.layouts import Layout, normalize_name
-from clickloom_workers.events.protobuf_kernel import protobuf_kernel
+from clickloom_workers.events.faults import undecodable
+from clickloom_workers.events.layouts import Layout
+from clickloom_workers.events.records import RECORD_TYPE, SLICE_RECORDS, UNSET, Parsed, parse_each
+from clickloom_workers.events.texts import LEAST_US
 
 _ROOT = "clickloom-root.proto"
 _NO_VALUE = ("UNSPECIFIED", "UNKNOWN")
 
 
-class ProtobufToJson:
+class ProtobufRecords:
     def __init__(self, schema: Schema, imported: dict[str, Schema], layout: Layout) -> None:
         self._schemas, self._pool = imported | {_ROOT: schema}, descriptor_pool.DescriptorPool()
-        self._files: dict[str, Any] = {}
+        self._layout, self._files = layout, dict[str, Any]()
         self._add(_ROOT)
-        paths = (*layout.paths.get("position", ()), *layout.ad_paths.get("position", ()))
-        from_zero = paths if layout.first_position == 0 else ()
-        self._positions = {normalize_name(path.rpartition(".")[2]) for path in from_zero}
-        self._layout = layout
-        self._class_of, self._kernel_of = lru_cache(self._find_class), lru_cache(self._make_kernel)
-        self._converters: dict[type, Callable[[Any], Any]] = {}
-        self._encode = msgspec.json.Encoder(enc_hook=self._plain).encode
 
-    def usual(self, payloads: list[bytes]) -> list[bytes]:
-        groups, texts = defaultdict[bytes, list[int]](list), [b""] * len(payloads)
-        for at, payload in enumerate(payloads):
-            try:  # noqa: SIM105  (suppress would double the cost)
-                groups[_indexes(payload)].append(at)
-            except ValueError:
-                pass
-        for indexes, places in groups.items():
-            try:
-                transcode = self._kernel_of(indexes)
-            except IndexError:  # the file has no such message
-                continue
-            found = transcode([payloads[at][len(indexes) :] for at in places])
-            for at, text in zip(places, found, strict=True):
-                texts[at] = text
-        return texts
+    def prefix(self, payload: bytes) -> bytes:
+        """The count and indexes that say which of the file's messages this is: zigzag varints."""
+        end, left = 1, payload[0] // 2 if payload else 0
+        while left and end < len(payload):
+            left, end = left - (payload[end] < 128), end + 1
+        return payload[:end]
 
-    def one(self, payload: bytes) -> bytes:
-        indexes = _indexes(payload)
-        return self._encode(self._class_of(indexes).FromString(payload[len(indexes) :]))
+    def parse(self, numbers: Sequence[int], payloads: Sequence[bytes]) -> Iterator[Parsed]:
+        prefix = self.prefix(payloads[0])
+        try:
+            kind = self._class_of(prefix)
+        except Exception as error:
+            yield Parsed([], {}, dict.fromkeys(numbers, undecodable(error)))
+            return
+        for start in range(0, len(payloads), SLICE_RECORDS):
+            part = slice(start, start + SLICE_RECORDS)
+            bodies = [payload[len(prefix) :] for payload in payloads[part]]
+            kept, messages, faults = parse_each(kind.FromString, undecodable, numbers[part], bodies)
+            types = {RECORD_TYPE: self._record_types(messages, kind.DESCRIPTOR)}
+            yield Parsed(kept, self._columns(messages, kind.DESCRIPTOR) | types, faults)
 
-    def _find_class(self, indexes: bytes) -> Any:
-        first, *nested = _message_path(indexes)[0] or (0,)
+    def _class_of(self, prefix: bytes) -> Any:
+        varints = re.findall(rb"[\x80-\xff]{0,4}[\x00-\x7f]", prefix[1:]) or [b""]
+        first, *nested = (
+            sum((byte & 127) << 7 * at for at, byte in enumerate(each)) // 2 for each in varints
+        )
         found = self._files[_ROOT].message_type[first]
         name = f"{self._files[_ROOT].package}.{found.name}".lstrip(".")
         for index in nested:
@@ -63,13 +60,7 @@ class ProtobufToJson:
             name += f".{found.name}"
         return message_factory.GetMessageClass(self._pool.FindMessageTypeByName(name))
 
-    def _make_kernel(self, indexes: bytes) -> Callable[[list[bytes]], list[bytes]]:
-        descriptor = self._class_of(indexes).DESCRIPTOR
-        return protobuf_kernel(descriptor, self._layout, self._zeros_of, _names_of)
-
     def _add(self, name: str) -> None:
-        if name in self._files:
-            return
         if name in self._schemas:
             serialized = b64decode(self._schemas[name].schema_str or "")
         else:
@@ -77,74 +68,60 @@ class ProtobufToJson:
         file = self._files[name] = FileDescriptorProto.FromString(serialized)
         file.name = name
         for dependency in file.dependency:
-            self._add(dependency)
+            if dependency not in self._files:
+                self._add(dependency)
         self._pool.Add(file)
 
-    def _plain(self, value: Any) -> Any:
-        kind = type(value)
-        if kind not in self._converters:
-            container = dict if isinstance(value, Mapping) else list
-            is_message = isinstance(value, Message)
-            self._converters[kind] = self._converter(value.DESCRIPTOR) if is_message else container
-        return self._converters[kind](value)
+    def _record_types(self, messages: list[Any], descriptor: Any) -> list[str | None]:
+        """By the message's name, and those of the messages that its oneofs hold."""
+        choices: list[Any] = [((descriptor.name, (descriptor.name,)),)] * len(messages)
+        for oneof in descriptor.oneofs:
+            names = {
+                each.name: each.message_type.name for each in oneof.fields if each.message_type
+            }
+            for at, message in enumerate(messages) if len(names) > 1 else ():
+                if name := names.get(message.WhichOneof(oneof.name)):
+                    choices[at] += ((name, tuple(names.values())),)
+        types = {each: self._layout.record_type(each) for each in set(choices)}
+        return list(map(types.get, choices))
 
-    def _converter(self, descriptor: Any) -> Callable[[Any], Any]:
-        if descriptor.full_name == "google.protobuf.Timestamp":
-            return lambda time: time.seconds * 1_000_000 + time.nanos // 1000
-        if descriptor.file.name == "google/protobuf/wrappers.proto":
-            return lambda wrapper: wrapper.value
-        if descriptor.file.name == "google/protobuf/struct.proto":
-            return json_format.MessageToDict
-        zeros = self._zeros_of(descriptor)
-        enums = {
-            each.name: _names_of(each.enum_type) for each in descriptor.fields if each.enum_type
-        }
+    def _columns(self, messages: list[Any], descriptor: Any) -> dict[str, list[Any]]:
+        wanted = (field for field in descriptor.fields if self._layout.reads(field.name))
+        return {field.name: self._column(messages, field) for field in wanted}
 
-        def convert(message: Any) -> dict[str, Any]:
-            record = {field.name: value for field, value in message.ListFields()}
-            for key in enums.keys() & record.keys():
-                names, value = enums[key], record[key]
-                is_one = isinstance(value, int)
-                record[key] = names.get(value, value) if is_one else list(map(names.get, value))
-            return zeros | record
+    def _column(self, messages: list[Any], field: Any) -> list[Any]:
+        values = list(map(attrgetter(field.name), messages))
+        if field.message_type and field.message_type.GetOptions().map_entry:
+            flat = [value for entries in values for value in entries.values()]
+            items = iter(self._plain(flat, field.message_type.fields_by_name["value"]))
+            return [{key: next(items) for key in entries} for entries in values]
+        if field.is_repeated:
+            items = iter(self._plain(list(chain.from_iterable(values)), field))
+            return [list(islice(items, len(each))) for each in values]
+        if field.has_presence and field.default_value != "":
+            present = [message.HasField(field.name) for message in messages]
+            items = iter(self._plain(list(compress(values, present)), field))
+            return [next(items) if each else None for each in present]
+        if field.enum_type or field.default_value == "":
+            return self._plain(values, field)
+        # proto3 sends no zero. Taken as a value, it would give all anonymous users one id.
+        ours, zero = self._layout.field_of(field.name), field.type == field.TYPE_BOOL and "false"
+        is_used = ours == "clicked" or (ours == "position" and self._layout.first_position == 0)
+        return [each or (UNSET if is_used else zero or None) for each in values]
 
-        return convert
-
-    def _zeros_of(self, descriptor: Any) -> dict[str, Any]:
-        """proto3 sends no zero. Taken as a value, it would give all anonymous users one id."""
-        return {
-            field.name: _names_of(field.enum_type)[0] if field.enum_type else field.default_value
-            for field in descriptor.fields
-            if not (field.has_presence or field.is_repeated)
-            and (field.enum_type or field.type == field.TYPE_BOOL or self._is_position(field))
-        }
-
-    def _is_position(self, field: Any) -> bool:
-        return normalize_name(field.name) in self._positions
-
-
-def _names_of(enum: Any) -> dict[int, str | None]:
-    return {
-        each.number: None if each.name.endswith(_NO_VALUE) else each.name for each in enum.values
-    }
-
-
-def _indexes(payload: bytes) -> bytes:
-    """What a payload starts with. A zero stands for the file's first message."""
-    return b"\0" if payload.startswith(b"\0") else payload[: _message_path(payload)[1]]
-
-
-def _message_path(payload: bytes) -> tuple[tuple[int, ...], int]:
-    """Which of the file's messages this is, and where it starts. The varints are zigzag."""
-    numbers: list[int] = []
-    number = shift = 0
-    for end, byte in enumerate(payload[:256], 1):
-        number, shift = number | (byte & 127) << shift, shift + 7
-        if number >> 32:
-            raise ValueError("a message index is too large")
-        if byte < 128:
-            numbers.append(number >> 1)
-            number = shift = 0
-            if len(numbers) > numbers[0]:
-                return tuple(numbers[1:]), end
-    raise ValueError("the message indexes do not end")
+    def _plain(self, values: list[Any], field: Any) -> list[Any]:
+        if field.enum_type:
+            names = {v.number: v.name for v in field.enum_type.values}
+            names |= {number: None for number, name in names.items() if name.endswith(_NO_VALUE)}
+            return [names.get(value, value) for value in values]
+        if not (values and (kind := field.message_type)):
+            return values
+        if kind.full_name == "google.protobuf.Timestamp":
+            return [max(time.seconds * 10**6 + time.nanos // 1000, LEAST_US) for time in values]
+        if kind.file.name == "google/protobuf/wrappers.proto":
+            return [wrapper.value for wrapper in values]
+        if kind.file.name == "google/protobuf/struct.proto":
+            return list(map(json_format.MessageToDict, values))
+        columns = self._columns(values, kind)
+        rows = zip(*columns.values(), strict=True) if columns else [()] * len(values)
+        return [dict(zip(columns, row, strict=True)) for row in rows]

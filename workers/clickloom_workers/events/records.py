@@ -1,60 +1,83 @@
-"""Records in columns of text under our field names: what every reader gives the decoder."""
+"""Records in columns: first under the user's names, as a library parses them, then under ours."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
 
-from clickloom_models.jit import Array
 from clickloom_workers.events.batch import BATCH_BYTES, ROW_BYTES, fitting, text_bytes
-from clickloom_workers.events.faults import Faults
+from clickloom_workers.events.faults import Fault, Faults
 
-Columns = dict[str, pl.Series]
+type Column = pl.Series | Sequence[Any]
+type Columns = Mapping[str, Column]
+
+# Records become Python objects this many at a time. They then stay in the processor's cache, and
+# decode 1.7x as fast as 16,000 at a time.
+SLICE_RECORDS = 2048
+# The column in which Avro and Protobuf give what a record's name says of its kind.
+RECORD_TYPE = "$record"
+# A proto3 position or flag that was not sent. It reads as 0, and says nothing of the record's kind.
+UNSET = "-0"
 
 
-@dataclass(frozen=True, slots=True)
-class Records:
-    """A chunk of records. Those that could be parsed are rows, and `numbers` says which they are.
+class Parsed(NamedTuple):
+    """Some of a chunk's records. `numbers` says which of them the rows are."""
 
-    A field that no row has may be missing from `columns`.
-    """
-
-    # How many numbers the chunk takes up, with those of blank lines.
-    span: int
-    numbers: Array
+    numbers: Sequence[int]
     columns: Columns
     faults: Faults
-    # A record's bytes, by its number, in a form that can be read again.
-    raw: Callable[[int], bytes]
-    # Each row's number of ads, -1 where it has no list, and the columns of all those ads in turn.
-    ad_counts: Array | None = None
-    ads: Columns = field(default_factory=dict)
 
-    def parts(self) -> Iterator[Records]:
-        """In runs that expand to about `BATCH_BYTES` at most: each ad inherits its request's text.
 
-        Records keep their numbers, and a part's `span` is where its numbers end.
+def parse_each[Row](
+    parse: Callable[[bytes], Row],
+    fault_of: Callable[[Exception], Fault],
+    numbers: Sequence[int],
+    payloads: Sequence[bytes],
+) -> tuple[list[int], list[Row], Faults]:
+    """The numbers and rows of the payloads that parse, and the faults of the others."""
+    rows, faults = [], {}
+    for number, payload in zip(numbers, payloads, strict=True):
+        try:
+            rows.append(parse(payload))
+        except Exception as error:  # the libraries raise many kinds on bad bytes
+            faults[number] = fault_of(error)
+    return [number for number in numbers if number not in faults], rows, faults
+
+
+def columns_of(rows: Sequence[dict[Any, Any]], wanted: Callable[[str], bool]) -> dict[str, Column]:
+    keys = dict.fromkeys(chain.from_iterable(rows))
+    return {str(key): [row.get(key) for row in rows] for key in keys if wanted(str(key))}
+
+
+class Records(NamedTuple):
+    """Text under our field names. A field that no row has may have no column.
+
+    Both frames are in the order of their column `record`, the record's number. In `rows`, `ads` is
+    the length of the record's list of ads, or -1.
+    """
+
+    rows: pl.DataFrame
+    ads: pl.DataFrame
+    faults: Faults
+
+    def parts(self, count: int) -> Iterator[tuple[Records, int]]:
+        """Runs that expand to about `BATCH_BYTES` at most, each with the number at which it stops.
+
+        Each ad of a request inherits its text. `count` is where the last run stops.
         """
-        if self.ad_counts is None:
-            yield self
+        if self.ads.is_empty() or pl.String not in self.rows.dtypes:
+            yield self, count
             return
-        ads = np.maximum(self.ad_counts, 0)
-        sizes = np.maximum(ads, 1) * ROW_BYTES
-        if self.columns:
-            sizes += np.maximum(ads, 1) * text_bytes(pl.DataFrame(self.columns))
-        ad_starts, first, start = np.append(0, ads.cumsum()), 0, 0
+        sizes = np.maximum(self.rows["ads"].to_numpy(), 1) * (text_bytes(self.rows) + ROW_BYTES)
+        first = start = 0
         while first < len(sizes):
-            last = first + fitting(sizes[first:], BATCH_BYTES)
-            stop = int(self.numbers[last]) if last < len(sizes) else self.span
-            own_ads = slice(int(ad_starts[first]), int(ad_starts[last]))
-            yield replace(
-                self,
-                span=stop,
-                numbers=self.numbers[first:last],
-                columns={name: column[first:last] for name, column in self.columns.items()},
-                faults={at: fault for at, fault in self.faults.items() if start <= at < stop},
-                ad_counts=self.ad_counts[first:last],
-                ads={name: column[own_ads] for name, column in self.ads.items()},
+            first += fitting(sizes[first:], BATCH_BYTES)
+            stop = self.rows["record"][first] if first < len(sizes) else count
+            rows, ads = (
+                frame[slice(*np.searchsorted(frame["record"].to_numpy(), [start, stop]).tolist())]
+                for frame in (self.rows, self.ads)
             )
-            first, start = last, stop
+            faults = {at: fault for at, fault in self.faults.items() if start <= at < stop}
+            yield Records(rows, ads, faults), (start := stop)

@@ -1,93 +1,103 @@
-"""Columns of text, tidied and turned into numbers.
+"""Columns of any type as text, tidied and turned into numbers.
 
 A call through Polars' query engine costs as much as reading fifty records, so each is made only
 where a column needs it.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any
 
+import msgspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from clickloom_featurestore.storage.keys import as_text
 from clickloom_models.hashing import hash_strings
 from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
-from clickloom_workers.events.limits import MAX_TEXT_BYTES
+from clickloom_workers.events.records import Column
 
-_SPACE, _OPEN_LIST, _OPEN_OBJECT, _PLUS = b" [{+"
-# How the JSON parser renders an object or a list where text was expected.
-_NESTED = r'^(\{\}|\[\]|\{".*": .*\}|\[["{].*\]|\[\d+(, \d+)*\])$'
-# How a spreadsheet or a data frame writes a long number, without its last digits.
-_ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
+# Starts the JSON of an object or list that stands where text should.
+NESTED = "\0\0"
+# Unix time in microseconds from here on cannot be taken for another unit. It is in 1973.
+LEAST_US = 10**14
+# What `survey` finds that some texts of a column may be.
+PADDED, BRACKETED, DECIMAL = 1, 2, 4
+
+_SPACE, _OPEN_LIST, _OPEN_OBJECT, _PLUS, _POINT, _ZERO = b" [{+.0"
 # The bytes that the UTF-8 of a space beyond ASCII can start with.
 _LATIN, _FIRST_WIDE, _LAST_WIDE = 0xC2, 0xE1, 0xE3
+_CAST_TO_TEXT = (pl.String, pl.Boolean, pl.Categorical, pl.Enum, pl.Date, pl.Datetime, pl.Null)
+
+
+def to_texts(column: Column, *, joins_lists: bool = False) -> pl.Series:
+    """Each value as `as_text` spells it."""
+    if isinstance(column, pl.Series):
+        column = column.ext.storage() if isinstance(column.dtype, pl.BaseExtension) else column
+        if getattr(column.dtype, "time_zone", None):
+            column = column.dt.epoch("us").clip(LEAST_US)
+        if column.dtype in _CAST_TO_TEXT or column.dtype.is_integer():
+            return column.cast(pl.String)
+        column = list(column.to_numpy()) if column.dtype == pl.Float32 else column.to_list()
+    try:
+        return pl.Series(column, dtype=pl.String)
+    except TypeError, ValueError, OverflowError:
+        texts = [
+            each if each is None else str(each) if type(each) is int else _text(each, joins_lists)
+            for each in column
+        ]
+        return pl.Series(texts, dtype=pl.String)
+
+
+def _text(value: Any, joins_lists: bool) -> str:
+    if type(value) is list and (joins_lists or not value):
+        is_nested = not {dict, list, tuple}.isdisjoint(map(type, value))
+    else:
+        is_nested = isinstance(value, dict | list | tuple)
+    return (
+        NESTED + msgspec.json.encode(value, enc_hook=str).decode() if is_nested else as_text(value)
+    )
 
 
 @kernel
-def _survey(offsets: Array, data: Array) -> tuple[int, int, bool, bool, bool]:
-    """The longest length, how many are empty, and if any may be padded, nested or rounded."""
-    longest = empty = 0
-    padded = listed = exponent = False
+def _survey(offsets: Array, data: Array) -> tuple[int, int, int]:
+    longest = empty = found = 0
     for row in range(len(offsets) - 1):
         start, stop = offsets[row], offsets[row + 1]
         longest = max(longest, stop - start)
         if start == stop:
             empty += 1
             continue
-        listed |= data[start] == _OPEN_LIST or data[start] == _OPEN_OBJECT
-        exponent |= stop - start > 4 and data[stop - 3] == _PLUS
-        last = stop - 1
-        while data[last] & 0xC0 == 0x80:
+        first, last = data[start], stop - 1
+        found |= BRACKETED * (first in (_OPEN_LIST, _OPEN_OBJECT, 0))
+        found |= DECIMAL * (stop - start > 4 and data[stop - 3] == _PLUS)
+        while last > start and (data[last] & 0xC0 == 0x80 or data[last] == _ZERO):
             last -= 1
-        for byte in (data[start], data[last]):
-            padded |= byte <= _SPACE or byte == _LATIN or _FIRST_WIDE <= byte <= _LAST_WIDE
-    return longest, empty, padded, listed, exponent
+        found |= DECIMAL * (data[last] == _POINT)
+        for byte in (first, data[last]):
+            found |= PADDED * (
+                byte <= _SPACE or byte == _LATIN or _FIRST_WIDE <= byte <= _LAST_WIDE
+            )
+    return longest, empty, found
 
 
-def _arrow(column: pl.Series) -> pa.Array:
-    return column.to_arrow(compat_level=pl.CompatLevel.oldest())
+def survey(column: pl.Series) -> tuple[int, int, int]:
+    """The longest text's bytes, how many are empty or null, and flags from their first and last."""
+    return _survey(*Strings.of_arrow(_arrow(column)))
 
 
-def _strings(column: pl.Series | pa.Array) -> Strings:
-    array = _arrow(column) if isinstance(column, pl.Series) else column.cast(pa.large_binary())
-    return Strings.of_arrow(array)
-
-
-class Tidied(NamedTuple):
-    column: pl.Series
-    # The numbers of the rows with each fault.
-    too_long: list[int]
-    nested: list[int]
-    rounded: list[int]
-
-
-def tidy(column: pl.Series, *, may_be_list: bool, is_id: bool) -> Tidied:
-    """Strip the values and make empty ones null."""
-    strings = _strings(column)
-    longest, empty, padded, listed, exponent = _survey(strings.offsets, strings.data)
-    too_long = []
-    if longest > MAX_TEXT_BYTES:
-        over = np.diff(strings.offsets) > MAX_TEXT_BYTES
-        column, too_long = column.set(pl.Series(over), None), np.flatnonzero(over).tolist()
-    nested = column.str.contains(_NESTED).arg_true().to_list() if is_id and listed else []
-    rounded = column.str.contains(_ROUNDED).arg_true().to_list() if is_id and exponent else []
-    if padded:
-        column = column.str.strip_chars()
-    if may_be_list and (listed or padded):
-        column = _join_lists(column)
-    if padded or listed or empty > column.null_count():
-        column = column.replace("", None)
-    return Tidied(column, too_long, nested, rounded)
-
-
-def _join_lists(column: pl.Series) -> pl.Series:
+def join_lists(column: pl.Series) -> pl.Series:
+    """A list written in a cell, as in `['b', 'a']`, becomes its sorted items."""
     text = pl.first()
     items = text.str.strip_chars("[]").str.split(",")
     items = items.list.eval(pl.element().str.strip_chars(" \"'")).list.sort().list.join(",")
     is_list = text.str.starts_with("[") & text.str.ends_with("]")
     return column.to_frame().select(pl.when(is_list).then(items).otherwise(text)).to_series()
+
+
+def _arrow(column: pl.Series) -> pa.Array:
+    return column.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
 def given(column: pl.Series | None, rows: int) -> Array:
@@ -98,8 +108,12 @@ def given(column: pl.Series | None, rows: int) -> Array:
     return bits[array.offset : array.offset + rows].view(np.bool_)
 
 
-def hashes(column: pl.Series | pa.Array | None, rows: int) -> Array:
-    return np.zeros(rows, np.uint64) if column is None else hash_strings(_strings(column))
+def hashes(column: pl.Series | None, rows: int) -> Array:
+    return (
+        np.zeros(rows, np.uint64)
+        if column is None
+        else hash_strings(Strings.of_arrow(_arrow(column)))
+    )
 
 
 def coded(column: pl.Series | None, rows: int, code: Callable[[str], int], missing: int) -> Array:

@@ -1,8 +1,11 @@
 """Timestamps as people write them, to microseconds since 1970."""
 
 import re
-from datetime import UTC, datetime, timedelta
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
+from functools import lru_cache
 from zoneinfo import ZoneInfo
 
 import numpy as np
@@ -12,55 +15,59 @@ from clickloom_models.jit import Array
 
 UNREADABLE = -(1 << 62)
 AMBIGUOUS = UNREADABLE + 1
+# Read as Unix time, 202603011000 and a timestamp that has lost a digit are in the 1970s.
+YEAR_1990_US = 631_152_000_000_000
+YEAR_2100_US = 4_102_444_800_000_000
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 # Any date from 1973 to 5138 is below the first in seconds, the second in ms, the third in µs.
 _UNIT_LIMITS = (10**11, 10**14, 10**17)
-_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
-_MONTH = rf"(?:{'|'.join(_MONTHS)})[a-z]*"
-# A spreadsheet's 1.77236E+12 has lost the time of day, so an exponent needs ten digits before it.
-_NUMBER = re.compile(r"\d{1,19}(?:[.,]\d{1,12})?|\d\.\d{9,20}e\+?[01]?\d", re.ASCII)
-_WRITTEN = re.compile(
-    rf"""(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,?\ )?
-    (?P<a>\d{{1,4}}|{_MONTH})(?P<separator>[-/.\ ])\ ?(?P<b>\d\d?|{_MONTH})[-/.,\ ]+(?P<c>\d{{1,4}})
-    (?:(?:t|,?\ |\ at\ |:)(?P<hour>\d\d?):(?P<minute>\d\d)
-       (?::(?P<second>\d\d)(?:[.,](?P<fraction>\d+))?)?\ ?(?P<half>[ap]m)?
-       \ ?(?P<utc>z|utc|gmt)?\ ?(?P<offset>[+-]\d\d(?::?\d\d)?)?(?:\ utc|\[[\w/+-]+\])?)?""",
-    re.VERBOSE | re.ASCII,
+# A spreadsheet's 1.77236E+12 has lost the time of day. Java's 1.77236E9, with no sign, has not.
+_NUMBER = re.compile(r"\d{1,19}([.,]\d{1,12})?|\d\.(\d{1,20}E|\d{7,20}[eE]\+?)[01]?\d", re.ASCII)
+_PARTS = re.compile(
+    r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?(?P<date>.{4,30}?)"
+    r"(?:(?:t|:|,? (?:at |@ )?)(?P<clock>\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?: ?[ap]m)?) ?"
+    r"(?:(?:utc|gmt)?(?P<offset>[+-]\d\d(?::?\d\d)?)(?:[ \[].*?)?"
+    r"|(?P<zone>z|utc|gmt|\w+/[\w/+-]+))?(?P<year> \d{4})?)?",
+    re.IGNORECASE,
 )
+_DATES = ("%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y", "%Y %b %d")
+_ORDERS = {"dmy": ("%d %m %Y", "%d %m %y"), "mdy": ("%m %d %Y", "%m %d %y"), "ymd": ("%y %m %d",)}
+_COMPACT = {8: "%Y%m%d", 14: "%Y%m%d%H%M%S"}
 
 
 class TimeReader:
-    """`orders` gathers "dmy" and "mdy" from the dates that can be read in only one way."""
-
-    def __init__(self, time_zone: str, date_order: str) -> None:
-        self._zone = ZoneInfo(time_zone)
-        self._date_order = date_order
-        self.orders: set[str] = set()
+    def __init__(self, time_zone: str, date_order: str, formats: tuple[str, ...] = ()) -> None:
+        self._zone, self._date_order, self._formats = ZoneInfo(time_zone), date_order, formats
+        self._date = lru_cache(4096)(self._read_date)
+        self._orders: set[str] = set()
 
     def read(self, texts: pl.Series) -> Array:
         """The usual forms are read a column at a time, and what they leave a value at a time."""
         times = np.full(len(texts), UNREADABLE)
-        rows = np.arange(len(texts))
-        if texts.null_count():
-            rows, texts = rows[texts.is_not_null().to_numpy()], texts.drop_nulls()
-        for read in (_whole_numbers, _zoned, self._unzoned, _seconds, self._one_by_one):
-            if not len(rows):
-                break
-            times[rows] = found = read(texts)
-            left = found == UNREADABLE
-            rows = rows[left]
-            if 0 < len(rows) < len(texts):
-                texts = texts.filter(left)
+        rows = np.flatnonzero(texts.is_not_null().to_numpy())
+        usual = (_zoned,) if self._formats else (_unix, _zoned, self._unzoned)
+        for read in (*usual, self._one_by_one):
+            if len(rows):
+                times[rows] = found = read(texts if len(rows) == len(texts) else texts[rows])
+                rows = rows[found == UNREADABLE]
         return times
+
+    def learn_order(self, columns: Iterable[pl.Series]) -> None:
+        """Adopt the order of day and month, if the dates that show one all agree."""
+        for texts in columns:
+            self.read(texts.unique())
+        if len(self._orders) == 1:
+            (self._date_order,) = self._orders
+            self._date.cache_clear()
 
     def _unzoned(self, texts: pl.Series) -> Array:
         spaced = texts.str.replace("T", " ", literal=True)
         local = spaced.str.to_datetime("%F %T%.f", time_unit="us", strict=False, cache=False)
-        # Polars reads 03-04-26 as a date in the year 3.
-        local = local.set((texts.str.find("-", literal=True) != 4).fill_null(True), None)
         zone = self._zone.key
-        return _filled(local.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null"))
+        return _plausible(
+            local.dt.replace_time_zone(zone, ambiguous="earliest", non_existent="null")
+        )
 
     def _one_by_one(self, texts: pl.Series) -> Array:
         values = texts.to_list()
@@ -68,89 +75,69 @@ class TimeReader:
         return np.fromiter(map(times.__getitem__, values), np.int64, len(values))
 
     def _one(self, text: str) -> int:
-        plain = " ".join(text.lower().split())
-        if _NUMBER.fullmatch(plain):
-            number = Decimal(plain.replace(",", "."))
+        compact = [_COMPACT[len(text)]] if text.isdigit() and len(text) in _COMPACT else []
+        for form in (*self._formats, *compact):
+            with suppress(ValueError):
+                return self._microseconds(datetime.strptime(text, form))
+        if _NUMBER.fullmatch(text):
+            number = Decimal(text.replace(",", "."))
             unit = sum(number >= limit for limit in _UNIT_LIMITS)
             return int(number.scaleb(6 - 3 * unit))
-        try:
-            if written := _WRITTEN.fullmatch(plain):
-                date = self._date(*written.group("a", "b", "c", "separator"))
-                if date is None:
+        with suppress(ValueError):
+            return self._microseconds(datetime.fromisoformat(text))
+        with suppress(ValueError, KeyError, OSError):
+            if parts := _PARTS.fullmatch(" ".join(text[:200].split())):
+                if (day := self._date(parts["date"] + (parts["year"] or ""))) is None:
                     return AMBIGUOUS
-                text = "{:04}-{:02}-{:02}T".format(*date) + _clock(written)
-            moment = datetime.fromisoformat(text)
-        except ValueError:
-            return UNREADABLE
+                moment = datetime.combine(day, _clock(parts["clock"] or "0:00", parts["offset"]))
+                if zone := parts["zone"]:
+                    moment = moment.replace(tzinfo=ZoneInfo(zone) if "/" in zone else UTC)
+                return self._microseconds(moment)
+        return UNREADABLE
+
+    def _microseconds(self, moment: datetime) -> int:
         moment = moment if moment.tzinfo else moment.replace(tzinfo=self._zone)
         return (moment - _EPOCH) // timedelta(microseconds=1)
 
-    def _date(self, a: str, b: str, c: str, separator: str) -> tuple[int, int, int] | None:
-        first, second, third = (
-            int(part) if part.isdigit() else _MONTHS.index(part[:3]) + 1 for part in (a, b, c)
-        )
-        if a.isdigit() and len(a) == 4:
-            return first, second, third
-        if len(c) not in (2, 4):
-            raise ValueError("no year")
-        if not (a.isdigit() and b.isdigit()):
-            order = "dmy" if a.isdigit() else "mdy"
-        elif self._date_order == "ymd" and len(c) == 2:
-            return 2000 + first, second, third
-        elif self._date_order in ("dmy", "mdy"):
-            order = self._date_order
-        elif separator == ".":
-            # Dates with dots have the day first. If this one cannot, it is ambiguous.
-            if first <= 12 < second:
-                return None
-            order = "dmy"
-        elif len(c) == 2 and second <= 12:  # 26/03/14 may begin with its year
-            return None
-        elif min(first, second) <= 12 < max(first, second):
-            order = "dmy" if first > 12 else "mdy"
-            self.orders.add(order)
-        elif first == second or first > 12:
-            order = "dmy"
-        else:
-            return None
-        year = third if len(c) == 4 else 2000 + third
-        return (year, second, first) if order == "dmy" else (year, first, second)
+    def _read_date(self, text: str) -> date | None:
+        """None if it has more than one reading."""
+        readings, spaced = {}, re.sub(r"[-/., ]+", " ", text)
+        for order, forms in ({"": _DATES} | _ORDERS).items():
+            for form in forms:
+                with suppress(ValueError):
+                    readings[order] = date.strptime(spaced, form)
+        if not readings:
+            raise ValueError("no date")
+        if "" in readings or self._date_order in readings:
+            return readings.get("") or readings[self._date_order]
+        if self._date_order in ("dmy", "mdy"):
+            raise ValueError("no date in that order")
+        if "." in text:  # such a date has its day first
+            return readings.get("dmy")
+        self._orders.update(readings if len(readings) == 1 else ())
+        return next(iter(readings.values())) if len(set(readings.values())) == 1 else None
 
 
-def _clock(written: re.Match[str]) -> str:
-    hour = int(written["hour"] or 0)
-    if written["half"]:
-        if hour > 12:
-            raise ValueError("not a 12-hour time")
-        hour = hour % 12 + (12 if written["half"] == "pm" else 0)
-    zone = written["offset"] or ("Z" if written["utc"] else "")
-    minute, second = written["minute"] or "00", written["second"] or "00"
-    return f"{hour:02}:{minute}:{second}.{written['fraction'] or 0}{zone}"
+def _clock(text: str, offset: str | None) -> time:
+    if text[-1] in "mM":
+        hour, _, rest = text[:-2].strip().partition(":")
+        text = f"{time.strptime(hour + text[-2:], '%I%p').hour}:{rest}"
+    return time.fromisoformat("0" * (text[1] == ":") + text + (offset or ""))
 
 
-def _filled(times: pl.Series) -> Array:
-    numbers = times.to_physical()
-    return (numbers.fill_null(UNREADABLE) if numbers.null_count() else numbers).to_numpy()
-
-
-def _whole_numbers(texts: pl.Series) -> Array:
-    numbers = texts.cast(pl.Int64, strict=False)
-    if numbers.null_count() == len(numbers):
-        return np.full(len(numbers), UNREADABLE)
-    values = _filled(numbers)
-    unit = np.searchsorted(_UNIT_LIMITS, values, side="right")
-    times = np.where(unit == 3, values // 1000, values * np.array([10**6, 10**3, 1, 0])[unit])
-    return np.where(values < 0, UNREADABLE, times)
+def _plausible(times: pl.Series) -> Array:
+    """The others are left to the next reader: Polars takes 03-04-26 for a date in the year 3."""
+    numbers = times.to_physical().fill_null(UNREADABLE).to_numpy()
+    return np.where((numbers >= YEAR_1990_US) & (numbers < YEAR_2100_US), numbers, UNREADABLE)
 
 
 def _zoned(texts: pl.Series) -> Array:
-    return _filled(
-        texts.str.to_datetime("%+", time_unit="us", time_zone="UTC", strict=False, cache=False)
-    )
+    times = texts.str.to_datetime("%+", time_unit="us", time_zone="UTC", strict=False, cache=False)
+    return _plausible(times)
 
 
-def _seconds(texts: pl.Series) -> Array:
-    """Unix time with a fraction. A float keeps microseconds apart until the year 2106."""
-    plain = texts.str.contains(r"^[0-9]{9,10}\.[0-9]+$")
-    seconds = texts.cast(pl.Float64, strict=False).set(~plain, None)
-    return _filled((seconds * 1e6).round().cast(pl.Int64))
+def _unix(texts: pl.Series) -> Array:
+    values = texts.cast(pl.Int64, strict=False).fill_null(0).to_numpy()
+    unit = np.searchsorted(_UNIT_LIMITS, values, side="right")
+    times = np.where(unit == 3, values // 1000, values * np.array([10**6, 10**3, 1, 0])[unit])
+    return _plausible(pl.Series(np.where(values < 0, 0, times)))

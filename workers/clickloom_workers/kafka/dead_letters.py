@@ -19,14 +19,18 @@ _COPY_BYTES = 900_000
 _log = logging.getLogger("kafka")
 
 
-def place_of(message: Message) -> str:
-    """Where the message was first read. A replay's header is trusted only within the same topic."""
+def header_of(message: Message, name: str) -> bytes | None:
     try:
-        first = dict(message.headers() or ()).get(_FIRST_PLACE)
+        value = dict(headers).get(name) if (headers := message.headers()) else None
     except SystemError, UnicodeDecodeError:  # a header's name is not UTF-8
         message.set_headers([])  # the client keeps a half-built list, which crashes its next reader
-        first = None
-    found = PLACE.fullmatch(first.decode(errors="replace")) if isinstance(first, bytes) else None
+        return None
+    return value if isinstance(value, bytes) else None
+
+
+def place_of(message: Message) -> str:
+    """Where the message was first read. A replay's header is trusted only within the same topic."""
+    found = PLACE.fullmatch((header_of(message, _FIRST_PLACE) or b"").decode(errors="replace"))
     if found and found[1] == message.topic():
         return found[0]
     # With the time, a recreated topic's message differs from the old one at the same offset.

@@ -22,7 +22,7 @@ from clickloom_workers.kafka.backlog import MESSAGE, Backlog
 from clickloom_workers.kafka.client import close_soon, partition_of, poll, raise_if_final
 from clickloom_workers.kafka.continuity import Continuity, Fingerprints
 from clickloom_workers.kafka.dead_letters import place_of
-from clickloom_workers.kafka.framing import Unframed, Unframer
+from clickloom_workers.kafka.framing import Unframer
 from clickloom_workers.kafka.position_check import PositionCheck
 from clickloom_workers.kafka.progress import ProgressTracker
 from clickloom_workers.kafka.topics import RESET
@@ -31,6 +31,7 @@ from clickloom_workers.kafka.watermark import Partition, PartitionProgress, rele
 _HELD_EVENTS = 200_000  # over all partitions; one that holds more than its share is paused
 _HELD_BYTES = 4 * BATCH_BYTES
 _RETRY_S = 0.5
+_TELLING_MESSAGES = 1000  # by then, each mapped path should have been seen
 _log = logging.getLogger("kafka")
 
 
@@ -52,7 +53,9 @@ class TopicReader:
         self.progress: dict[Partition, PartitionProgress] = {}
         self.offsets: dict[Partition, int] = {}  # of the first message not released
         self.lag = 0  # messages that the brokers are known to have, and that are not fetched
-        self._consumer, self._decoder = consumer, MessageDecoder(settings, format)
+        self._consumer, self._unframer = consumer, Unframer(settings, format)
+        self._decoder = MessageDecoder(settings, format, self._unframer.parse)
+        self._decoded, self._warned = 0, set[str]()
         self._merged_topic = kafka.impressions_topic  # clicks may come in any order
         self._kinds: dict[str, Kind | None] = {kafka.impressions_topic: Kind.IMPRESSION}
         self._kinds[kafka.clicks_topic] = None if kafka.clicks_topic in self._kinds else Kind.CLICK
@@ -64,7 +67,6 @@ class TopicReader:
         self._paused: set[Partition] = set()
         self._overflowing = False
         self._polled_s: float | None = None
-        self._unframer = Unframer(settings, format)
         self._trackers: dict[Partition, ProgressTracker] = {}
         self._positions, self._continuity = PositionCheck(settings, format), Continuity(kafka)
         # Polled and not yet decoded, for lack of room or because the schema registry is away.
@@ -99,6 +101,8 @@ class TopicReader:
                 polled[:] = (message for message in polled if partition_of(message) != partition)
 
     def close(self) -> None:
+        if self._decoded:
+            self._warn()
         self._continuity.close()
         close_soon(self._consumer)
 
@@ -115,13 +119,12 @@ class TopicReader:
         for topic in self._kinds:
             messages, count = by_topic[topic], 0
             try:
-                unframed = self._unframer.unframe(list(map(Message.value, messages)))
+                decoded = self._decode(topic, messages) if messages else None
             except ConnectionError as error:
                 _log.warning("Waiting for the schema registry: %s", error)
                 time.sleep(_RETRY_S)
             else:
-                if messages:
-                    decoded = self._decode(topic, messages, unframed)
+                if decoded is not None:
                     self._hold(topic, messages[: (count := decoded.count)], decoded)
                     self._at_once = 2 * count if count < len(messages) else self._at_once
                     events.append(decoded.events)
@@ -197,17 +200,22 @@ class TopicReader:
             )
             self._paused ^= {partition}
 
-    def _decode(self, topic: str, messages: list[Message], unframed: Unframed) -> DecodedMessages:
-        def place(index: int) -> str:
-            return place_of(messages[index])
-
-        decoded = self._decoder.decode(unframed.texts, place, self._kinds[topic])
-        decoded = unframed.with_originals(decoded, place)
+    def _decode(self, topic: str, messages: list[Message]) -> DecodedMessages:
+        values, kind = self._unframer.values(messages), self._kinds[topic]
+        decoded = self._decoder.decode(values, lambda at: place_of(messages[at]), kind)
+        self._decoded += decoded.count
+        if self._decoded >= _TELLING_MESSAGES:
+            self._warn()
         if len(decoded.rejects):
             keys = pl.Series([messages[at].key() for at in decoded.rejected_at], dtype=pl.Binary)
             decoded = replace(decoded, rejects=decoded.rejects.with_columns(key=keys))
         self._positions.observe(decoded)
         return decoded
+
+    def _warn(self) -> None:
+        for warning in set(self._decoder.warnings()) - self._warned:
+            self._warned.add(warning)
+            _log.warning("%s", warning)
 
     def _hold(self, topic: str, messages: list[Message], decoded: DecodedMessages) -> None:
         numbers = np.fromiter(map(Message.partition, messages), np.int64, len(messages))

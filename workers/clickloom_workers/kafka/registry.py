@@ -4,12 +4,17 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
-from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
-from confluent_kafka.schema_registry.error import SchemaRegistryError
-
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.kafka.client import dotted
 from clickloom_workers.kafka.secrets import Secrets
+
+try:
+    from confluent_kafka.schema_registry import Schema, SchemaRegistryClient
+    from confluent_kafka.schema_registry.error import SchemaRegistryError
+except ImportError as error:
+    raise ClickloomError(
+        f"This needs the registry extra ({error}). Run: pip install 'clickloom[registry]'"
+    ) from error
 
 _NO_SUCH_SCHEMA = 40403
 _DEFAULTS = {"timeout": 5, "max.retries": 0}  # the reader tries again, and can be stopped meanwhile
@@ -35,12 +40,17 @@ class Registry:
             cause = self._secrets.hidden_in(str(error))
             raise ClickloomError(f"kafka.schema_registry was refused: {cause}.") from None
 
-    def schema(self, schema_id: int) -> tuple[Schema, dict[str, Schema]]:
+    def schema(self, schema_id: int | str) -> tuple[Schema, dict[str, Schema]]:
         """The schema, and those that it references, by name and in dependency order."""
-        schema, form = self._ask(self._client.get_schema, schema_id), None
+        by_id = (
+            self._client.get_schema
+            if isinstance(schema_id, int)
+            else self._client.get_schema_by_guid
+        )
+        schema, form = self._ask(by_id, schema_id), None
         if schema.schema_type == "PROTOBUF":  # as a descriptor, which needs no compiler
             self._client.clear_caches()
-            schema = self._ask(self._client.get_schema, schema_id, fmt=(form := "serialized"))
+            schema = self._ask(by_id, schema_id, fmt=(form := "serialized"))
         imported: dict[str, Schema] = {}
 
         def follow(referrer: Schema) -> None:

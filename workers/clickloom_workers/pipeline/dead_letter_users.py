@@ -13,8 +13,10 @@ from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.hashing import combine, combine_each, hash_bytes, hash_strings
 from clickloom_models.jit import Array, kernel
 from clickloom_models.strings import Strings
-from clickloom_workers.events.json_lines import JsonLines
+from clickloom_workers.events.json_records import JsonRecords
 from clickloom_workers.events.layouts import layout_of, normalize_name
+from clickloom_workers.events.mapping import Mapper
+from clickloom_workers.events.texts import NESTED
 
 _SALT = np.uint64(0xF0590)
 _BINARY = re.compile(rb"[\x00-\x08]")
@@ -52,15 +54,19 @@ def are_theirs(letters: pl.DataFrame, users: Array, settings: Settings) -> Array
     paths = layout.paths["user_id"]
     names = {normalize_name(path.rpartition(".")[2]) for path in (*paths, *_USUAL_NAMES)}
     records = [record or b"" for record in letters["record"]]
-    lines = b"".join(record.replace(b"\n", b" ") + b"\n" for record in records)
-    parsed = JsonLines(replace(layout, paths=layout.paths | {"ads": ()})).read(lines)
-    read = dict(zip(parsed.numbers.tolist(), parsed.columns.get("user_id", ()), strict=False))
+    parsed = JsonRecords(layout.reads).parse(range(len(records)), records)
+    rows = Mapper(replace(layout, paths={"user_id": paths, "ads": ()})).map(parsed).rows
+    read = dict(zip(rows["record"], rows.get_column("user_id", default=()), strict=False))
     users, theirs = np.sort(users), np.zeros(len(records), bool)
     for at, (record, key) in enumerate(zip(records, letters["key"], strict=True)):
         if _BINARY.search(record):
             theirs[at] = _has_prefixed_id(np.frombuffer(record, np.uint8), users)
         else:
-            ids = {read[at].strip()} if read.get(at) else _possible_users(record, key or b"", names)
+            ids = (
+                {read[at].strip()}
+                if (read.get(at) or NESTED).strip()[:2] != NESTED
+                else _possible_users(record, key or b"", names)
+            )
             theirs[at] = np.isin(fingerprints(ids), users).any()
     return theirs
 

@@ -4,30 +4,31 @@ import tempfile
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import polars as pl
 
+from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.units import datetime_of
+from clickloom_workers.events.aggregates import expanded
 from clickloom_workers.events.batch import Kind
-from clickloom_workers.events.decoding import POSITION_ZERO
-from clickloom_workers.events.layouts import field_names, layout_of, normalize_name
-from clickloom_workers.reading import suggestions
 from clickloom_workers.reading.check_summary import summary
-from clickloom_workers.reading.content import Content
-from clickloom_workers.reading.file_reader import FileReader
 from clickloom_workers.reading.inputs import Input, find_inputs
-from clickloom_workers.reading.refusal import refusal_of
+from clickloom_workers.reading.run import Run
 from clickloom_workers.reading.sorting import Spool
-from clickloom_workers.reading.trial_join import Matches, TrialJoin
+from clickloom_workers.reading.suggestions import sample_of, suggest, unused_columns
+from clickloom_workers.reading.trial_join import TrialJoin
 from clickloom_workers.reading.unpacking import open_content
 from clickloom_workers.runtime.tables import as_plain_text
 
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
+_WINDOWS_S = {"5m": 300, "10m": 600, "30m": 1800} | {
+    f"{h}h": 3600 * h for h in (1, 2, 6, 12, 24, 72, 168)
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +77,7 @@ class Check:
     click_delays_s: dict[str, float]
     # By dotted key, as they would be written in clickloom.toml.
     suggested_settings: dict[str, object]
+    warnings: list[str]
 
     def __repr__(self) -> str:
         return as_plain_text(summary(self))
@@ -86,114 +88,75 @@ def check(
     settings: Settings | None = None,
     *,
     format: str | None = None,
+    log: Log | None = None,
 ) -> Check:
-    """Read the files as `ingest` would, and say what they hold."""
-    inputs, scratch = find_inputs(paths), Path(tempfile.gettempdir())
+    """Read the files as `ingest` would into this log, and say what they hold."""
+    settings, scratch = settings or Settings(), Path(tempfile.gettempdir())
+    sources = log.manifest.sources if log else {}
+    # Files are described whole, and judged by what is new in them.
+    whole = Run(settings, format, {}, log)
+    new = Run(settings, format, sources, log) if sources.get("files") else whole
+    files, samples, times, causes, examples = (
+        [],
+        dict[Any, Any](),
+        [],
+        Counter[str](),
+        dict[str, str](),
+    )
     with closing(Spool(scratch)) as spool:
-        survey = _Survey(settings or Settings(), format, TrialJoin(spool))
-        for source in inputs:
-            with open_content(source, survey.settings.input.encoding, scratch) as content:
-                survey.read(content)
-        return survey.result()
+        join = TrialJoin(spool)
+        for source in find_inputs(paths):
+            with open_content(source, settings.input.encoding, scratch) as content:
+                for events, _, _ in whole.read(file := whole.reader(content)):
+                    for part in expanded(events, 1 << 18):
+                        join.add(part)
+                    stamps = events["time_us"].filter(events["kind"] != Kind.AD).to_numpy()
+                    times += [int(stamps.min()), int(stamps.max())] if len(stamps) else []
+                for _ in new.read(new.reader(content)) if new is not whole else ():
+                    pass
+                unused = unused_columns(file)
+                fields = {
+                    name: list(found)
+                    for name in whole.layout.paths
+                    if (found := file.paths_read.get(name))
+                }
+                files.append(FileCheck(content.name, file.records, fields, unused, new.refusal))
+                if len(samples) < 4:  # one of each shape
+                    samples.setdefault((*fields, *unused), sample_of(content))
+            causes, examples = causes + file.causes, file.examples | examples
+        clicks = join.matches()
+    if error := new.all_ignored_error():
+        files[0] = replace(files[0], refusal=files[0].refusal or error)
 
-
-class _Survey:
-    def __init__(self, settings: Settings, format: str | None, join: TrialJoin) -> None:
-        self.settings, self._join = settings, join
-        self._layout = layout_of(settings, format)
-        self._is_native = (format or settings.input.format) == "clickloom"
-        self._files: list[FileCheck] = []
-        self._kinds: Counter[int] = Counter()
-        self._types: Counter[str] = Counter()
-        self._causes: Counter[str] = Counter()
-        self._examples: dict[str, str] = {}
-        self._times: list[int] = []
-        self._ignored = 0
-
-    def read(self, content: Content) -> None:
-        if content.is_blank():
-            self._files.append(FileCheck(content.name, 0, {}, [], None))
-            return
-        reader, prefix = FileReader(content, self.settings, self._layout), f"{len(self._files)}-"
-        for chunk in reader.chunks(0, lambda lines, _: prefix + pl.Series(lines).cast(pl.String)):
-            self._join.add(chunk.events)
-            if chunk.types is not None:
-                self._types.update(dict(chunk.types.drop_nulls().rename("t").value_counts().rows()))
-            times = chunk.events["time_us"].filter(chunk.events["kind"] != Kind.AD).to_numpy()
-            self._times += [int(times.min()), int(times.max())] if len(times) else []
-        self._ignored += reader.ignored
-        self._kinds += reader.kinds
-        self._causes += reader.causes
-        self._examples = reader.examples | self._examples
-        self._files.append(
-            FileCheck(
-                content.name, reader.records, reader.fields(), reader.unused(), refusal_of(reader)
-            )
-        )
-
-    def result(self) -> Check:
-        matches, join = self._join.matches(), self.settings.join
-        delays_us = matches.delays_us
-        in_window = (delays_us <= join.window.us) & (delays_us >= -join.skew.us)
-        clicks_at = Counter(matches.positions.tolist())
-        delays_s = {
-            name: float(np.quantile(delays_us, share)) / 1e6
-            for name, share in (_QUANTILES.items() if len(delays_us) else ())
-        }
-        unknown = {
-            value: count
-            for value, count in self._types.most_common()
-            if normalize_name(value) and normalize_name(value) not in self._layout.types
-        }
-        return Check(
-            files=self._files,
-            impressions=self._kinds[Kind.IMPRESSION],
-            clicks=self._kinds[Kind.CLICK],
-            ads=self._kinds[Kind.AD],
-            ignored=self._ignored,
-            ignored_types=dict(list(unknown.items())[:20]),
-            rejected=[Rejected(c, n, self._examples[c]) for c, n in self._causes.most_common()],
-            first_time=datetime_of(min(self._times)) if self._times else None,
-            last_time=datetime_of(max(self._times)) if self._times else None,
-            positions=[
-                AtPosition(position, shown, clicks_at[position], clicks_at[position] / shown)
-                for position, shown in sorted(self._join.impressions_by_position.items())
-            ],
-            join_rate=_share(len(delays_us), matches),
-            in_window_rate=_share(int(in_window.sum()), matches),
-            click_delays_s=delays_s,
-            suggested_settings=self._suggest(list(unknown), delays_s),
-        )
-
-    def _suggest(self, unknown_types: list[str], delays_s: dict[str, float]) -> dict[str, object]:
-        names = [name for file in self._files for name in file.unused]
-        if self._is_native and (format := suggestions.suggest_format(names)):
-            return {"input.format": format}
-        found: dict[str, object] = {}
-        if self._is_native:
-            for field, columns in self._suggest_fields().items():
-                key = f'input.fields."{field}"' if "." in field else f"input.fields.{field}"
-                found[key] = columns[0] if len(columns) == 1 else columns
-            for ours, theirs in suggestions.suggest_types(unknown_types).items():
-                found[f"input.types.{ours}"] = theirs
-        shown = self._join.impressions_by_position
-        if 2 * self._causes[POSITION_ZERO] > shown[1]:
-            found["input.first_position"] = 0
-        elif self._layout.first_position == 0 and shown[2] and not shown[1]:
-            found["input.first_position"] = 1
-        if delays_s and not any("clicked" in file.fields for file in self._files):
-            found["join.window"] = suggestions.suggest_window(delays_s["p99"])
-        return found
-
-    def _suggest_fields(self) -> dict[str, list[str]]:
-        """Impressions and clicks may have different names for one field."""
-        found: dict[str, list[str]] = {}
-        for file in self._files:
-            missing = [name for name in field_names(self.settings) if name not in file.fields]
-            for field, column in suggestions.suggest_fields(missing, file.unused).items():
-                found[field] = list(dict.fromkeys([*found.get(field, ()), column]))
-        return found
-
-
-def _share(count: int, matches: Matches) -> float | None:
-    return count / matches.clicks if matches.clicks else None
+    delays, clicks_at = clicks["delay_s"].drop_nulls().to_numpy(), Counter(clicks["position"])
+    in_window = (delays >= -settings.join.skew.us / 1e6) & (delays <= settings.join.window.us / 1e6)
+    delays_s = {
+        name: float(np.quantile(delays, q)) for name, q in _QUANTILES.items() if len(delays)
+    }
+    suggested: dict[str, object] = {
+        ".".join(filter(None, ("input", table, f'"{key}"' if "." in key else key))): value
+        for (table, key), value in suggest(list(samples.values()), settings, format).items()
+    }
+    if delays_s and not any({"clicked", "clicks"} & set(file.fields) for file in files):
+        fitting = (name for name, window_s in _WINDOWS_S.items() if window_s >= 2 * delays_s["p99"])
+        suggested["join.window"] = next(fitting, "168h")
+    return Check(
+        files=files,
+        impressions=join.kinds[Kind.IMPRESSION],
+        clicks=join.kinds[Kind.CLICK],
+        ads=join.kinds[Kind.AD],
+        ignored=whole.ignored,
+        ignored_types=dict(whole.ignored_types.most_common(20)),
+        rejected=[Rejected(cause, count, examples[cause]) for cause, count in causes.most_common()],
+        first_time=datetime_of(min(times)) if times else None,
+        last_time=datetime_of(max(times)) if times else None,
+        positions=[
+            AtPosition(position, shown, clicks_at[position], clicks_at[position] / shown)
+            for position, shown in sorted(join.positions.items())
+        ],
+        join_rate=len(delays) / len(clicks) if len(clicks) else None,
+        in_window_rate=int(in_window.sum()) / len(clicks) if len(clicks) else None,
+        click_delays_s=delays_s,
+        suggested_settings=suggested,
+        warnings=whole.warnings(),
+    )

@@ -72,6 +72,7 @@ def _advice(result: Check) -> Parts:
     for file in result.files:
         if file.refusal:
             yield f"\nIngest would refuse this: {file.refusal}"
+    yield from (f"\nWarning: {warning}" for warning in result.warnings)
     tables: dict[str, list[str]] = {}
     for key, value in result.suggested_settings.items():
         *table, name = key.split(".", 2)

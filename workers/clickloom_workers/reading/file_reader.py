@@ -1,181 +1,151 @@
 """One file, a chunk of events at a time, with counts of what it held."""
 
+import json
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sized
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import PurePath
+from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
+from msgspec.structs import replace
 
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Kind
-from clickloom_workers.events.decoding import AMBIGUOUS_DATE, Decoder, rejects_of
-from clickloom_workers.events.json_lines import JsonLines
+from clickloom_workers.events.decoding import AMBIGUOUS_DATE, Decoded, Decoder
+from clickloom_workers.events.faults import rejects_of
+from clickloom_workers.events.json_records import JsonRecords
 from clickloom_workers.events.layouts import Layout
+from clickloom_workers.events.mapping import Mapper
 from clickloom_workers.events.records import Records
 from clickloom_workers.events.texts import hashes
-from clickloom_workers.reading import suggestions
-from clickloom_workers.reading.content import Content, ParquetContent
-from clickloom_workers.reading.headers import find_header
-from clickloom_workers.reading.parquet import ParquetRows
+from clickloom_workers.reading.content import Block, Content
+from clickloom_workers.reading.inputs import partition_of
+from clickloom_workers.reading.parquet import parse_rows, row_as_json
 from clickloom_workers.reading.tables import Table
-from clickloom_workers.reading.top_position import TopPosition
 
 # A file is given up when it starts with this many bad records and no good one.
 _HOPELESS_RECORDS = 10_000
-_SAMPLE_BYTES = 1 << 18
+_CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")
 
-Parser = JsonLines | ParquetRows | Table
 # Makes ids for rows that have none, from their lines and the hashes of their timestamps.
-NameRows = Callable[[Array, Array], pl.Series]
+type NameRows = Callable[[Array, Array], pl.Series]
 
 
-@dataclass(frozen=True, slots=True)
-class Chunk:
-    """Both frames have the column `line`: where the record starts in the file, from 0."""
+class Chunk(NamedTuple):
+    """A record's number is the line on which it starts, from 0."""
 
-    events: pl.DataFrame
-    # Rejects, and the ignored records, for which all but `line` is null.
-    set_aside: pl.DataFrame
+    decoded: Decoded
+    rejects: pl.DataFrame
+    unnamed: Array  # the records that had no id, and were given one
     bytes_read: int
-    # The `type` of each record as written, if any has one.
-    types: pl.Series | None
-    # The lines of the records that had no id, and were given one.
-    unnamed: Array
 
 
 class FileReader:
     def __init__(self, content: Content, settings: Settings, layout: Layout) -> None:
-        self.content, self._settings, self.layout = content, settings, layout
-        self._decoder = Decoder(settings, layout)
+        self.content, self.layout, self.input = content, layout, settings.input
+        self.path = path = PurePath(content.name.lower())
+        self.partition = {k: v for k, v in partition_of(content.name).items() if layout.reads(k)}
+        self.is_named_for_clicks = "impression" not in path.name and bool(
+            _CLICK_WORD.search(path.name) or "clicks" in path.parent.parts[-2:]
+        )
+        patterns = (pattern.lower() for pattern in self.input.click_files if pattern)
+        self.holds_clicks = any(fnmatch(path.name, each) or path.match(each) for each in patterns)
+        infer_clicks = self.input.infer_clicks or self.is_named_for_clicks
+        settings = replace(settings, input=replace(self.input, infer_clicks=infer_clicks))
+        self.decoder = Decoder(settings, layout, takes_counts=True)
+        self._mapper = Mapper(layout, has_null_words=content.is_table)
+        self.paths_read = self._mapper.paths_read
+        self.table = Table(content, layout, self.input) if content.is_table else None
         self._looked_for_date_order = False
-        self.top = TopPosition(settings, layout)
-        self.parser = self._new_parser()
-        self.header_lines = self.parser.header.lines if isinstance(self.parser, Table) else 0
         self.lines = self.records = self.ignored = 0
-        self.has_untyped = self.was_read_before = False
-        self.kinds: Counter[int] = Counter()
-        self.causes: Counter[str] = Counter()
+        self.kinds, self.positions = Counter[int](), Counter[int]()
+        self.types, self.causes = Counter[str](), Counter[str]()
         self.examples: dict[str, str] = {}
 
     def chunks(self, first: int, name_rows: NameRows) -> Iterator[Chunk]:
         """Chunks that end before line `first` are passed over."""
-        self.was_read_before = first > 0
-        for records, bytes_read in self._records(self.parser, first):
-            offset = self.lines
-            self.lines += records.span
-            self.records += len(records.numbers) + len(records.faults)
-            for part in records.parts() if self.lines > first else ():
-                yield self._chunk(part, offset, name_rows, bytes_read)
+        for block, bytes_read in self._blocks():
+            if block.stop <= first:
+                self.records = self.lines = block.stop
+                continue
+            records, self.lines = self._map(block), block.stop
+            self.records += len(records.rows) + len(records.faults)
+            for part, _ in records.parts(block.stop):
+                yield self._chunk(part, partial(self._raw, block), name_rows, bytes_read)
             if self.causes.total() == self.records >= _HOPELESS_RECORDS:
                 return
 
-    def fields(self) -> dict[str, list[str]]:
-        """The columns that each of our fields was read from."""
-        if not isinstance(self.parser, Table):
-            return self.parser.fields.paths_read
-        names, found = self.parser.header.names, self.parser.header.found
-        return {field: [names[at].strip() for at in columns] for field, columns in found.items()}
-
-    def unused(self) -> list[str]:
-        """The other columns; in JSON, those of the first records."""
-        if isinstance(self.parser, Table):
-            names = [name.strip() for name in self.parser.header.names]
-        else:
-            names = suggestions.names_in(self.content.head(_SAMPLE_BYTES))
-        used = {column for columns in self.fields().values() for column in columns}
-        return [name for name in names if name and name not in used]
-
-    def _new_parser(self) -> Parser:
-        if isinstance(self.content, ParquetContent):
-            return ParquetRows(self.layout)
-        if self.content.is_json:
-            return JsonLines(self.layout)
-        return Table(find_header(self.content.name, self.content.head(1 << 20), self.layout))
-
-    def _records(self, parser: Parser, first: int) -> Iterator[tuple[Records, int]]:
-        for data, bytes_read in self.content.chunks():
-            if isinstance(parser, Table):
-                yield parser.read(data, is_last=bytes_read >= self.content.size), bytes_read
-            elif self.lines < first and self.lines + (lines := _lines_in(data)) <= first:
-                self.lines += lines
-                self.records += lines
+    def _blocks(self) -> Iterator[tuple[Block, int]]:
+        content, reads, first = self.content, self.layout.reads, 0
+        table, records = self.table and Table(content, self.layout, self.input), JsonRecords(reads)
+        for data, bytes_read in content.chunks():
+            if table:
+                block = table.read(data, first, is_last=bytes_read >= content.size)
+            elif content.parquet:
+                raw: Any = partial(row_as_json, data, first)
+                block = Block(first + len(data), parse_rows(data, first, reads), raw)
             else:
-                yield parser.read(data), bytes_read
+                lines = enumerate(split := data.split(b"\n"), first)
+                texts = {at: line for at, line in lines if line and not line.isspace()}
+                parsed = records.parse(list(texts), list(texts.values()))
+                block = Block(first + len(split) - 1, parsed, texts.__getitem__)
+            yield block, bytes_read
+            first = block.stop
 
-    def _chunk(self, records: Records, offset: int, name_rows: NameRows, bytes_read: int) -> Chunk:
-        unnamed = np.zeros(0, np.int64)
+    def _map(self, block: Block) -> Records:
+        return self._mapper.map(
+            part._replace(
+                columns={k: [v] * len(part.numbers) for k, v in self.partition.items()}
+                | dict(part.columns)
+            )
+            for part in block.parsed
+        )
+
+    def _raw(self, block: Block, number: int) -> bytes:
+        raw = block.raw(number).rstrip(b"\r")
+        if self.partition and raw.startswith(b'{"'):
+            return json.dumps(self.partition)[:-1].encode() + b"," + raw[1:]
+        return raw
+
+    def _chunk(
+        self, records: Records, raw: Callable[[int], bytes], name_rows: NameRows, bytes_read: int
+    ) -> Chunk:
+        rows, unnamed = records.rows, np.zeros(0, np.int64)
 
         def identify(numbers: Array) -> pl.Series:
             nonlocal unnamed
-            unnamed = numbers + offset
-            stamps = hashes(records.columns.get("timestamp"), len(records.numbers))
-            return name_rows(unnamed, stamps[np.searchsorted(records.numbers, numbers)])
+            stamps, unnamed = hashes(rows.get_column("timestamp", default=None), len(rows)), numbers
+            return name_rows(numbers, stamps[np.searchsorted(rows["record"].to_numpy(), numbers)])
 
-        default_kind, labelled = self.default_kind(), self._is_labelled()
-        decoded = self._decoder.decode(records, identify, default_kind, labelled=labelled)
-        ambiguous = any(fault.cause == AMBIGUOUS_DATE for fault in decoded.faults.values())
-        if ambiguous and not self._looked_for_date_order:
-            self._settle_date_order()
-            decoded = self._decoder.decode(records, identify, default_kind, labelled=labelled)
-        name, unit = self.content.name, self.content.unit
-        rejects = rejects_of(
-            decoded.faults, lambda at: f"{name} {unit} {at + offset + 1}", records.raw
-        )
-        for cause, detail in rejects.select("cause", "detail").iter_rows() if len(rejects) else ():
-            self.causes[cause] += 1
-            self.examples.setdefault(cause, detail)
-        self.ignored += len(decoded.ignored)
-        self.has_untyped |= decoded.has_untyped
-        self.kinds.update(dict(enumerate(np.bincount(decoded.events["kind"].to_numpy()).tolist())))
-        self.top.observe(decoded.events, rejects)
-        numbers = np.array(sorted(decoded.faults), np.int64)
-        set_aside = pl.concat(
-            [
-                rejects.hstack([pl.Series("line", numbers + offset)]),
-                pl.DataFrame({"line": decoded.ignored + offset}),
-            ],
-            how="diagonal",
-        )
-        lines = pl.Series("line", decoded.events.drop_in_place("record").to_numpy() + offset)
-        return Chunk(
-            decoded.events.hstack([lines]),
-            set_aside,
-            bytes_read,
-            records.columns.get("type"),
-            unnamed,
-        )
-
-    def default_kind(self) -> Kind | None:
-        if self._is_labelled():
-            return Kind.IMPRESSION
-        path = PurePath(self.content.name.lower())
-        patterns = (pattern.lower() for pattern in self._settings.input.click_files)
-        if any(
-            fnmatch(path.name, pattern) or path.match(pattern) for pattern in patterns if pattern
+        labelled = "clicked" in rows and bool(self.table or self.content.parquet)
+        kind = Kind.IMPRESSION if self.table and "position" in rows else None
+        kind = Kind.IMPRESSION if labelled else Kind.CLICK if self.holds_clicks else kind
+        decode = partial(self.decoder.decode, records, identify, kind, labelled=labelled)
+        decoded = decode()
+        if not self._looked_for_date_order and any(
+            cause == AMBIGUOUS_DATE for cause, _ in decoded.faults.values()
         ):
-            return Kind.CLICK
-        has_positions = isinstance(self.parser, Table) and "position" in self.parser.header.found
-        return Kind.IMPRESSION if has_positions else None
-
-    def _is_labelled(self) -> bool:
-        if isinstance(self.parser, Table):
-            return "clicked" in self.parser.header.found
-        return isinstance(self.parser, ParquetRows) and "clicked" in self.parser.fields.found
-
-    def _settle_date_order(self) -> None:
-        """One 13/04/2026 anywhere in the file says what its 03/04/2026 means."""
-        self._looked_for_date_order = True
-        times = self._decoder.times
-        for records, _ in self._records(self._new_parser(), 0):
-            if "timestamp" in records.columns:
-                times.read(records.columns["timestamp"].unique())
-        if len(times.orders) == 1:
-            self._decoder = Decoder(self._settings, self.layout, *times.orders)
-
-
-def _lines_in(chunk: Sized) -> int:
-    return chunk.count(b"\n") if isinstance(chunk, bytes) else len(chunk)
+            # One 13/04/2026 anywhere in the file says what its 03/04/2026 means.
+            self._looked_for_date_order = True
+            frames = (self._map(block).rows for block, _ in self._blocks())
+            self.decoder.times.learn_order(
+                each["timestamp"] for each in frames if "timestamp" in each
+            )
+            decoded = decode()
+        where = f"{self.content.name} {self.content.unit}"
+        rejects = rejects_of(decoded.faults, lambda at: f"{where} {at + 1}", raw)
+        self.causes.update(rejects["cause"])
+        self.examples = dict(rejects["cause", "detail"].reverse().rows()) | self.examples
+        self.ignored += len(decoded.ignored)
+        if len(decoded.ignored) and "type" in rows:
+            self.types.update(
+                rows["type"].filter(np.isin(rows["record"], decoded.ignored)).drop_nulls()
+            )
+        self.kinds.update(dict(decoded.events["kind"].value_counts().rows()))
+        self.positions.update(dict(decoded.events["position"].value_counts().rows()))
+        return Chunk(decoded, rejects, unnamed, bytes_read)

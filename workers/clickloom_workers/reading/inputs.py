@@ -1,6 +1,7 @@
 """From what the user typed to files: paths, folders, globs, URLs and standard input."""
 
 import glob
+import io
 import re
 import sys
 from collections.abc import Callable, Sequence
@@ -10,7 +11,7 @@ from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import IO
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import pyarrow as pa
 
@@ -19,6 +20,8 @@ from clickloom_models.errors import ClickloomError
 URL = re.compile(r"[a-z][a-z0-9+]*://")
 # A password with a mark that ends a host's name. Outside S3, digits there are a port.
 _UNESCAPED_SECRET = re.compile(r"(?:s3://[^/?@]*:|[^/]*//[^/?@]*:(?!\d+/))[^@]*[][/?#*][^@]*@")
+# What a table keeps beside its data files, some of which hold deleted rows.
+_TABLE_MARKS = {"_delta_log": "Delta", ".hoodie": "Hudi", "metadata/*.metadata.json": "Iceberg"}
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,8 +48,18 @@ def find_inputs(paths: Sequence[Path | str | Input]) -> list[Input]:
     return inputs
 
 
-def _local_file(path: Path) -> IO[bytes]:
-    return path.open("rb")
+def partition_of(name: str) -> dict[str, str | None]:
+    """The columns in a file's folder names, as Hive writes them: `device=mobile/`."""
+    pairs = re.findall(r"(?:^|(?<=/))([^/=]+)=([^/]*)/", name)
+    return {k: None if v == "__HIVE_DEFAULT_PARTITION__" else unquote(v) for k, v in pairs}
+
+
+def _table_error(folder: object, mark: str) -> ClickloomError:
+    kind = _TABLE_MARKS[mark]
+    return ClickloomError(
+        f"{_printable(str(folder))} has {mark}, so it is a {kind} table, whose files may hold "
+        f"deleted rows. Read it with {kind}'s library, and ingest that frame or a Parquet export."
+    )
 
 
 def _is_data(relative: PurePosixPath | Path) -> bool:
@@ -64,8 +77,12 @@ def _on_disk(pattern: str) -> list[Input]:
             files += sorted(filter(Path.is_file, inside))
         else:
             files.append(path)
+    for folder in {folder for file in files for folder in file.absolute().parents}:
+        for mark in _TABLE_MARKS:
+            if any(folder.glob(mark)):
+                raise _table_error(folder, mark)
     return [
-        Input(_printable(str(file)), partial(_local_file, file), file.is_file())
+        Input(_printable(str(file)), partial(io.FileIO, file), file.is_file())
         for file in dict.fromkeys(files)
     ]
 
@@ -89,6 +106,9 @@ def _in_store(url: str) -> list[Input]:
         reason = str(error).replace(base + mark + options, shown)
         raise ClickloomError(f"{shown}: {reason}. Check the URL and your credentials.") from None
     names = sorted(PurePosixPath(file.path).relative_to(root) for file in listing if file.is_file)
+    for mark in _TABLE_MARKS:
+        if any(name.match(mark) or mark in name.parts for name in names):
+            raise _table_error(shown, mark)
     return [
         Input(
             _printable(f"{shown}/{name}"), partial(store.open_input_stream, f"{root}/{name}", None)

@@ -1,68 +1,50 @@
-"""A JSON array, or indented objects, as JSON Lines."""
+"""A JSON array, or objects one after another, as JSON Lines."""
 
-import codecs
+import json
+import re
 from collections.abc import Iterator
-from itertools import chain
+from contextlib import suppress
 
-import numpy as np
+import msgspec
 
-from clickloom_models.jit import Array, kernel
-from clickloom_workers.events.json_syntax import (
-    BACKSLASH,
-    CLOSE_OBJECT,
-    COMMA,
-    LOWER,
-    NEWLINE,
-    OPEN_OBJECT,
-    QUOTE,
-    SPACE,
+from clickloom_workers.events.limits import MAX_RECORD_BYTES
+
+# A list on the first line, with an object on the next, is a bad record in JSON Lines.
+_ARRAY_OR_INDENTED = re.compile(
+    rb'(?!\s*+\[.*\]\s*\n\{)\s*+\[\s*(?:[{\]]|null)|\s*\{[ \t\r]*\n\s*"'
 )
+_BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
+_SPACES = re.compile(rb'("(?:[^"\\]|\\.)*+")|\s+')
+_find_end = json.JSONDecoder(strict=False, object_pairs_hook=len).raw_decode
 
 
-def one_record_a_line(blocks: Iterator[bytes], *, is_array: bool) -> Iterator[bytes]:
-    state = np.zeros(4, np.int64)
-    for block in chain([next(blocks).removeprefix(codecs.BOM_UTF8)], blocks):
-        out = np.empty(2 * len(block), np.uint8)
-        size = _break_into_lines(np.frombuffer(block, np.uint8), int(is_array), state, out)
-        yield out[:size].tobytes()
-    if state[0]:
-        raise EOFError("its brackets do not close")
+def needs_line_breaks(head: bytes) -> bool:
+    """Whether a file that starts so is JSON, but not with one record on each line."""
+    with suppress(ValueError, RecursionError):
+        line = head.lstrip().partition(b"\n")[0].decode(errors="replace")
+        if line[:1] == "{" and line[_find_end(line)[1] :].lstrip(" ,")[:1] == "{":
+            return True
+    return bool(_ARRAY_OR_INDENTED.match(head))
 
 
-@kernel
-def _break_into_lines(data: Array, record_depth: int, state: Array, out: Array) -> int:
-    """Copy JSON with one record a line, for an array (`record_depth` 1) or indented objects (0).
-
-    `state` carries four flags between chunks: depth, in text, after a backslash, line begun.
-    Returns the number of bytes written.
-    """
-    depth, in_text, escaped = state[0], state[1], state[2]
-    size = 0
-    for byte in data:
-        keep, ends = True, False
-        if in_text:
-            in_text = escaped or byte != QUOTE
-            escaped = not escaped and byte == BACKSLASH
-        elif byte | LOWER == OPEN_OBJECT:
-            keep = depth >= record_depth or byte == OPEN_OBJECT
-            depth += 1
-        elif byte | LOWER == CLOSE_OBJECT:
-            keep = depth > record_depth or byte == CLOSE_OBJECT
-            depth = max(depth - 1, 0)
-            ends = keep and depth <= record_depth
-        elif byte == COMMA and depth <= record_depth:
-            keep = False
-            ends = state[3] != 0
-        else:
-            keep = byte > SPACE
-            in_text = byte == QUOTE
-        if keep:
-            out[size] = SPACE if byte == NEWLINE else byte
-            size += 1
-            state[3] = 1
-        if ends:
-            out[size] = NEWLINE
-            size += 1
-            state[3] = 0
-    state[0], state[1], state[2] = depth, in_text, escaped
-    return size
+def one_record_a_line(blocks: Iterator[str]) -> Iterator[bytes]:
+    """Raises EOFError where it is not JSON, since the next record cannot be found."""
+    text, block = "", " "
+    while block:
+        text, at, lines = text + (block := next(blocks, "")), 0, []
+        while (at := _BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            try:
+                end = _find_end(text, at)[1]
+            except (ValueError, RecursionError) as error:
+                if block and len(text) - at <= 4 * MAX_RECORD_BYTES:
+                    break
+                raise EOFError(
+                    f"{str(error).partition(': line')[0]}, in the record {text[at : at + 60]!r}"
+                ) from None
+            record, at = text[at:end].encode(errors="surrogateescape"), end
+            try:
+                lines.append(msgspec.json.format(record, indent=-1))
+            except ValueError:
+                lines.append(_SPACES.sub(rb"\1", record).replace(b"\n", b" "))
+        text = text[at:]
+        yield b"\n".join([*lines, b""])

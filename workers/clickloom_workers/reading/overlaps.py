@@ -12,6 +12,7 @@ import polars as pl
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.tables import IMPRESSIONS
 from clickloom_models.hashing import combine_each
+from clickloom_models.units import datetime_of
 
 _FIELDS = ["time_us", "ad_id", "position", "user_id", "query"]
 _SAMPLE_ROWS, _CHANCE_ROWS = 2048, 40
@@ -35,7 +36,7 @@ def _sampled(rows: pl.DataFrame) -> pl.DataFrame:
 class Overlaps:
     def __init__(self, log: Log | None) -> None:
         self._log = log
-        self._earlier: deque[pl.DataFrame] = deque(maxlen=_FILES_KEPT)
+        self._earlier: deque[tuple[object, pl.DataFrame]] = deque(maxlen=_FILES_KEPT)
         self._sample: pl.DataFrame | None = None
 
     def add(self, impressions: pl.DataFrame) -> None:
@@ -44,15 +45,16 @@ class Overlaps:
             more = _fingerprints(_sampled(impressions))
             self._sample = more if self._sample is None else _sampled(self._sample.vstack(more))
 
-    def end_file(self, *, has_grown: bool) -> int | None:
-        """The time of the last repeated row, if most rows repeat where the files overlap."""
+    def end_file(self, name: str, partition: object, *, has_grown: bool) -> str | None:
+        """An error, if most rows repeat where the files overlap."""
         own, self._sample = self._sample, None
         if own is None:
             return None
         if has_grown:  # its earlier lines may hold equal rows of the moment where these start
             own = own.filter(pl.col("time_us") > pl.min("time_us"))
-        others = pl.concat([own.clear(), *self._earlier, *self._logged(own["time_us"])])
-        self._earlier.append(own)
+        earlier = (rows for folder, rows in self._earlier if folder == partition)
+        others = pl.concat([own.clear(), *earlier, *self._logged(own["time_us"])])
+        self._earlier.append((partition, own))
         others = others.filter(pl.col("time_us").is_in(own["time_us"].implode())).unique()
         # A row with the same id on both sides is a known duplicate, and says nothing.
         gone = others.join(own, ["content", "id"], "anti")
@@ -60,7 +62,15 @@ class Overlaps:
         repeats_us = new.join(gone, "content", "semi")["time_us"].to_numpy()
         # A few rows, such as corrected dead letters, may match by chance. Require more than that.
         least = max(len(new), min(len(gone.join(new, "time_us", "semi")), _CHANCE_ROWS))
-        return int(repeats_us.max()) if 2 * len(repeats_us) > least else None
+        if 2 * len(repeats_us) <= least:
+            return None
+        until = datetime_of(int(repeats_us.max()))
+        return (
+            f"{name} has rows with no id, up to about {until:%F %T} UTC, "
+            "that have the time, ad, position, user and query of rows in another file, at other "
+            'lines. If they are other impressions, set input.repeats = "count". If not, cut the '
+            "overlap; to mend a file that was ingested, keep each row on its line."
+        )
 
     def _logged(self, times_us: pl.Series) -> list[pl.DataFrame]:
         if (

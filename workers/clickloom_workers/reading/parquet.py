@@ -1,88 +1,98 @@
-"""Parquet rows to columns. A value reads as it would if its row were written as JSON."""
+"""Parquet rows as columns, and the hashes and JSON by which a file is known."""
 
 import io
-from collections.abc import Iterable, Iterator
-from functools import cache, lru_cache
+from collections.abc import Callable, Iterable, Iterator
 from typing import IO, Any
 
+import msgspec
 import numpy as np
 import polars as pl
 import pyarrow as pa
 
+from clickloom_featurestore.storage.keys import as_text
 from clickloom_models.hashing import combine_each, hash_strings
 from clickloom_models.jit import Array
 from clickloom_models.strings import Strings
-from clickloom_workers.events.faults import Faults
-from clickloom_workers.events.json_lines import read_lines
-from clickloom_workers.events.json_values import JsonValues, Values
-from clickloom_workers.events.layouts import Layout
-from clickloom_workers.events.limits import MAX_RECORD_BYTES
-from clickloom_workers.events.lines import line_bounds
-from clickloom_workers.events.nested_fields import NestedFields
-from clickloom_workers.events.records import Records
+from clickloom_workers.events.json_records import TOO_MANY_VALUES
+from clickloom_workers.events.limits import MAX_VALUES
+from clickloom_workers.events.records import Parsed
 from clickloom_workers.events.texts import hashes
 
+HASH_BYTES = 8
 BATCH_ROWS = 1 << 14
 _BATCH_BYTES = 8 << 20
-# Rows are written as JSON this many at a time, for the dead letters.
-_NEIGHBOURS = 64
-_TEXT = (pa.string(), pa.large_string())
-_PLAIN = pl.selectors.by_dtype(pl.String, pl.Boolean, pl.Categorical) | pl.selectors.integer()
+_LAST_DAY = 3_000_000
 
 
-def parquet_batches(file: IO[bytes]) -> Iterator[pa.RecordBatch]:
+def parquet_batches(file: IO[bytes], most_rows: int = BATCH_ROWS) -> Iterator[pl.DataFrame]:
     from pyarrow import parquet
 
-    reader = parquet.ParquetFile(file, buffer_size=1 << 20)
+    reader = parquet.ParquetFile(file, buffer_size=1 << 20, coerce_int96_timestamp_unit="us")
     groups = map(reader.metadata.row_group, range(reader.num_row_groups))
     row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
-    rows = min(1 + _BATCH_BYTES // max(row_bytes, 1), BATCH_ROWS)
+    rows = min(1 + _BATCH_BYTES // max(row_bytes, 1), most_rows, BATCH_ROWS)
+    # Spark and Hive store instants as INT96, which has no zone.
+    instants = {each.path for each in reader.schema if each.physical_type == "INT96"}
     # Arrow's threads would cost more CPU time than the reading.
-    return reader.iter_batches(rows, use_threads=False)
+    for batch in reader.iter_batches(rows, use_threads=False):
+        frame = pl.DataFrame(
+            dict(zip(batch.schema.names, map(_series, batch.columns), strict=True))
+        )
+        yield (pl.DataFrame([_in_utc(each, instants) for each in frame]) if instants else frame)
 
 
-def as_json_lines(rows: pa.RecordBatch | pl.DataFrame) -> bytes:
-    lines = io.BytesIO()
-    pl.DataFrame([_without_bytes(column) for column in pl.DataFrame(rows)]).write_ndjson(lines)
+def _in_utc(column: pl.Series, paths: set[str]) -> pl.Series:
+    if column.dtype == pl.Struct:
+        inner = {path.removeprefix(f"{column.name}.") for path in paths}
+        return pl.DataFrame([_in_utc(each, inner) for each in column.struct.unnest()]).to_struct(
+            column.name
+        )
+    return (
+        column.dt.replace_time_zone("UTC")
+        if column.name in paths and column.dtype == pl.Datetime
+        else column
+    )
+
+
+def _series(column: pa.Array) -> pl.Series:
+    """Polars has no 256-bit decimals. A path enters the JSON text that stands for them."""
+    if getattr(column.type, "tz", None):  # nor zones such as +05:30
+        column = column.cast(pa.timestamp(column.type.unit, "UTC"))
+    if "decimal256" not in str(column.type):
+        return pl.Series(column)
+    as_json = msgspec.json.Encoder(decimal_format="number").encode
+    texts = (
+        as_json(v).decode() if column.type.num_fields else as_text(v) for v in column.to_pylist()
+    )
+    return pl.Series(texts, dtype=pl.String)
+
+
+def parse_rows(rows: pl.DataFrame, first: int, wanted: Callable[[str], bool]) -> Iterator[Parsed]:
+    rows, numbers = (
+        rows[[name for name in rows.columns if wanted(name)] or [rows.columns[0]]],
+        np.arange(len(rows)) + first,
+    )
+    over = np.zeros(len(rows), bool)
+    for column in rows.select(pl.selectors.list()):
+        over |= column.list.len().fill_null(0).to_numpy() > MAX_VALUES
+    faults = dict.fromkeys(numbers[over].tolist(), TOO_MANY_VALUES)
+    yield Parsed(
+        numbers[~over].tolist(), (rows.filter(~over) if faults else rows).to_dict(), faults
+    )
+
+
+def row_as_json(rows: pl.DataFrame, first: int, number: int) -> bytes:
+    return as_json_lines(rows.slice(number - first, 1)).rstrip()
+
+
+def as_json_lines(rows: pl.DataFrame) -> bytes:
+    pl.DataFrame(list(map(_without_bytes, rows))).write_ndjson(lines := io.BytesIO())
     return lines.getvalue()
 
 
-class ParquetRows:
-    """Columns of text and whole numbers are taken as they are, and the others through JSON."""
-
-    def __init__(self, layout: Layout) -> None:
-        self.fields = NestedFields(layout)
-        self._use_of = cache(self.fields.use_of)
-        self._json = JsonValues(self._use_of)
-
-    def read(self, rows: pa.RecordBatch) -> Records:
-        @lru_cache(1)
-        def lines(first: int) -> list[bytes]:
-            return as_json_lines(rows.slice(first, _NEIGHBOURS)).splitlines()
-
-        def raw(number: int) -> bytes:
-            return lines(number - number % _NEIGHBOURS)[number % _NEIGHBOURS][:MAX_RECORD_BYTES]
-
-        wanted = [at for at, name in enumerate(rows.schema.names) if self._use_of((name,))]
-        frame = pl.DataFrame(rows.select(wanted))
-        plain = frame.select(_PLAIN.cast(pl.String))
-        numbers, values, faults = np.arange(len(rows)), Values(len(rows), {}, {}), Faults()
-        if plain.width < frame.width:
-            data = as_json_lines(frame.drop(plain.columns))
-            numbers, values, faults = read_lines(self._json, data, line_bounds(data))
-        for column in plain:
-            values.texts[column.name,] = column[numbers] if faults else column
-        columns, ad_counts, ads = self.fields.read(values)
-        return Records(len(rows), numbers, columns, faults, raw, ad_counts, ads)
-
-
-def row_hashes(rows: pa.RecordBatch) -> Array:
+def row_hashes(rows: pl.DataFrame) -> Array:
     """These identify ingested files. Encodings, column order and all-null columns do not matter."""
-    columns = (
-        hashes(each, len(rows)) if each.type in _TEXT else _hashes(pl.Series(each))
-        for each in rows.columns
-    )
-    return _sum_by_name(columns, rows.schema.names, len(rows))
+    return _sum_by_name(map(_hashes, rows), rows.columns, len(rows))
 
 
 def _sum_by_name(columns: Iterable[Array], names: list[str], rows: int) -> Array:
@@ -111,14 +121,12 @@ def _hashes(column: pl.Series) -> Array:
         sums = np.append(np.uint64(0), combine_each(items, places.view(np.uint64)).cumsum())
         return sums[ends] - sums[starts]
     if dtype.is_numeric() or dtype.is_temporal():
-        column = column.dt.cast_time_unit("us") if dtype == pl.Datetime else column
+        column = column.cast(pl.Datetime("us"), strict=False) if dtype == pl.Datetime else column
         numbers = column.to_physical().fill_null(0).to_numpy()
         found = numbers.astype(np.float64 if dtype.is_float() else np.int64).view(np.uint64) + 1
     else:
-        data = as_json_lines(column.to_frame())
-        bounds = line_bounds(data)
-        bounds.flags.writeable = False
-        found = hash_strings(Strings(bounds, np.frombuffer(data, np.uint8)))
+        lines = as_json_lines(column.to_frame()).splitlines(keepends=True)
+        found = hashes(pl.Series(lines, dtype=pl.Binary), rows)
     return found * column.is_not_null().to_numpy()
 
 
@@ -126,10 +134,12 @@ def _without_bytes(column: pl.Series) -> pl.Series:
     """Older writers store text as bytes. Other bytes, such as UUIDs, become digits."""
     if isinstance(column.dtype, pl.BaseExtension):
         column = column.ext.storage()
+    if column.dtype in (pl.Date, pl.Datetime):  # some databases write infinity, which has no text
+        return column.set(column.cast(pl.Date).to_physical().abs() > _LAST_DAY, None)
     if column.dtype == pl.Struct:
         fields = map(_without_bytes, column.struct.unnest())
         return pl.DataFrame(list(fields)).to_struct(column.name)
-    if isinstance(column.dtype, pl.Map) and column.dtype.key.is_numeric():
+    if isinstance(column.dtype, pl.Map) and column.dtype.key != pl.String:
         column = column.map.entries()
     try:
         return column.cast(_text_for_bytes(column.dtype))

@@ -1,68 +1,76 @@
 """The validation errors for which a whole file is refused, once it has been read."""
 
-import re
-from pathlib import PurePath
-
 from clickloom_workers.events.batch import Kind
-from clickloom_workers.events.decoding import AMBIGUOUS_DATE, POSITION_ZERO
-from clickloom_workers.events.faults import NEW_HEADER, NOT_UTF8, quoted
-from clickloom_workers.reading import suggestions
-from clickloom_workers.reading.content import TextContent
+from clickloom_workers.events.decoding import AMBIGUOUS_DATE, NO_TYPE, POSITION_ZERO
+from clickloom_workers.events.faults import NOT_UTF8, quoted
 from clickloom_workers.reading.file_reader import FileReader
+from clickloom_workers.reading.suggestions import LABELS, named, unused_columns
+from clickloom_workers.reading.tables import BACKSLASH, NEW_HEADER
 
-_CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")
+# With this many impressions at one position, its neighbour must have some too.
+_TELLING_IMPRESSIONS = 20
 
 
-def refusal_of(file: FileReader) -> str | None:
-    causes, content = file.causes, file.content
-    if causes[NEW_HEADER.cause]:
-        cause = NEW_HEADER.cause
+def refusal_of(file: FileReader, *, is_new: bool) -> str | None:
+    causes, name, ambiguities = file.causes, file.content.name, file.decoder.ambiguities
+    assumed_top = file.layout.first_position if file.input.first_position == "format" else None
+    # The most records that may have each fault. More point to a setting, and not to damage.
+    allowed = {
+        NEW_HEADER.cause: 0,
+        BACKSLASH.cause: 0,
+        AMBIGUOUS_DATE: max(1, file.records // 100),
+        NO_TYPE: max(1, file.records // 1000),
+        POSITION_ZERO: max(1, file.positions[1] / 2) if assumed_top == 1 else file.records,
+    }
+    if is_new and (error := _counts_error(file)):
+        return error
+    if file.table and not file.paths_read:
+        return f"{name} has no known column. Set input.fields, or with no header, input.columns."
+    if over := [cause for cause, most in allowed.items() if causes[cause] > most]:
+        cause = over[0]
     elif 2 * causes.total() > file.records:
         cause = causes.most_common(1)[0][0]
-    elif causes[AMBIGUOUS_DATE] > max(1, file.records // 100):
-        cause = AMBIGUOUS_DATE
-    elif file.top.seems_zero():
-        cause = POSITION_ZERO
-    elif (
-        causes[NOT_UTF8.cause]
-        and isinstance(content, TextContent)
-        and content.has_legacy_encoding()
-    ):
+    elif causes[NOT_UTF8.cause] and file.content.has_legacy_encoding():
         cause = NOT_UTF8.cause
+    elif assumed_top == 0 and not file.positions[1] and file.positions[2] >= _TELLING_IMPRESSIONS:
+        return (
+            f"{name} has {file.positions[2]:,} impressions at position 1 and none at 0, which is "
+            "taken for the top. Set input.first_position to 1 or to 0."
+        )
+    elif file.decoder.misread:
+        return f"{name}: {ambiguities[min(file.decoder.misread)]}"
     else:
-        return file.top.missing_zero_error(content.name) or _clicks_error(file)
+        return _clicks_error(file) if is_new and file.kinds[Kind.IMPRESSION] else None
+    count = f"{causes[cause]:,} of {file.records:,} records read have this fault."
+    return f"{file.examples[cause]}\n{count}"
+
+
+def _counts_error(file: FileReader) -> str | None:
+    unused = [] if "impressions" in file.layout.mapped else unused_columns(file)
+    clicks = named(["clicks"], [*unused, *file.paths_read.get("clicked", ())])
+    if not (clicks and (shown := named(["impressions", "impr", "imps"], unused))):
+        return None
+    if file.kinds[Kind.AD] or "impression_id" in file.paths_read:
+        return None
     return (
-        f"{file.examples[cause]}\n{causes[cause]:,} of {file.records:,} records read have this "
-        "fault."
+        f"{file.content.name} seems to hold counts. Set input.fields.impressions = {quoted(shown)} "
+        f'and input.fields.clicks = {quoted(clicks)}, or the first to "" if it does not.'
     )
 
 
 def _clicks_error(file: FileReader) -> str | None:
-    """An error if clicks seem to be missed or invented. Ingesting again could not mend that."""
-    name, shown, clicks = file.content.name, file.kinds[Kind.IMPRESSION], file.kinds[Kind.CLICK]
-    if file.was_read_before or bool(shown) == bool(clicks) or "clicked" in file.fields():
+    """An error if clicks seem to be missed. Ingesting again could not mend that."""
+    name, layout = file.content.name, file.layout
+    if file.kinds[Kind.CLICK] or file.paths_read.keys() & {"clicked", "impressions"}:
         return None
-    if shown and file.layout.paths["clicked"] and (label := suggestions.label_in(file.unused())):
+    if layout.paths["clicked"] and (label := named(LABELS, unused_columns(file))):
         return (
             f"{name} has no clicks, but a column {quoted(label)} that is not read. Set "
             f'input.fields.clicked = {quoted(label)}, or to "" to leave it out.'
         )
-    if not file.has_untyped or file.default_kind() == Kind.CLICK:
-        return None
-    path = PurePath(name.lower())
-    named_for_impressions = "impression" in path.name
-    named_for_clicks = _CLICK_WORD.search(path.name) or "clicks" in path.parent.parts[-2:]
-    if shown and named_for_clicks and not named_for_impressions:
+    if file.decoder.has_untyped and file.is_named_for_clicks and not file.holds_clicks:
         return (
             f"{name} is named for clicks, but has positions or queries as impressions do. "
             'Add it to input.click_files, or put "impressions" in its name.'
         )
-    if clicks and not named_for_clicks:
-        position = suggestions.suggest_fields(["position"], file.unused()).get("position")
-        if position or named_for_impressions:
-            return (
-                f"{name} has no position, so its records would be clicks. Set "
-                f"input.fields.position{f' = {quoted(position)}' if position else ''} if they "
-                "are impressions, or else add it to input.click_files."
-            )
     return None

@@ -1,270 +1,211 @@
 """CSV and TSV to columns, with each bad row set aside.
 
-Polars reads the rows that keep to RFC 4180. Each of the others is judged alone.
+Arrow reads a chunk that has one sound row on each line. Python's `csv` reads any other.
 """
 
 import csv
 import re
-from collections.abc import Iterator
-from itertools import compress, pairwise
-from typing import Any
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import compress
 
 import msgspec
 import numpy as np
 import polars as pl
+import pyarrow as pa
+from pyarrow import csv as arrow_csv
 
-from clickloom_models.jit import Array, kernel
-from clickloom_workers.events.faults import NEW_HEADER, NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
+from clickloom_featurestore.settings.input import InputSettings
+from clickloom_models.errors import ClickloomError
+from clickloom_workers.events.faults import NOT_UTF8, TOO_LARGE, Fault, Faults, quoted
+from clickloom_workers.events.layouts import Layout, normalize_name
 from clickloom_workers.events.limits import MAX_COLUMNS, MAX_RECORD_BYTES
-from clickloom_workers.events.lines import invalid_utf8, line_bounds
-from clickloom_workers.events.records import Columns, Records
-from clickloom_workers.reading.headers import Header
+from clickloom_workers.events.mapping import null_words
+from clickloom_workers.events.records import Parsed
+from clickloom_workers.reading.content import Block, Content
 
-# How databases and data frames write a missing value. In free text, only the first two are.
-_NULLS = ("", "\\N", "NULL", "null", "NaN", "nan", "None", "N/A", "#N/A", "NA", "<NA>")
-_FREE_TEXT = ("query", "title", "description", "bid_term", "geo")
+NEW_HEADER = Fault(
+    "columns change order",
+    "the header comes again, with its columns in another order. Ingest each part as its own file.",
+)
+BACKSLASH = Fault(
+    "backslash before a quote",
+    'a quoted cell holds \\". Set input.quote_escape: "backslash", as Spark writes, or "double".',
+)
+_DELIMITERS = ",\t;|"
+_HEADER_WITHIN_LINES = 50
 _UNDECODED = re.compile("[\udc80-\udcff]")
-_NEWLINE, _RETURN, _QUOTE, _TAB = b'\n\r"\t'
-# In place of the line at which a regular row stops.
-_IRREGULAR, _WITHIN_ROW = 0, -1
 
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_RECORD_BYTES))
 
 
-@kernel
-def _find_regular_rows(
-    data: Array, bounds: Array, unfit: Array, delimiter: int, width: int, stops: Array
-) -> None:
-    """Such a row has `width` cells, each with no quote or wholly quoted, and no `unfit` line."""
-    first = 0
-    while first < len(stops):
-        text, cells, specials = data[bounds[first] : bounds[first + 1]], 1, 0
-        for at in range(len(text)):
-            cells += text[at] == delimiter
-            specials += (text[at] == _QUOTE) | (text[at] == _RETURN)
-        last, regular = first, not unfit[first]
-        if specials > (len(text) > 1 and text[-2] == _RETURN):
-            at, cells, in_quotes, may_open = bounds[first], 1, False, True
-            while regular and (in_quotes or data[at] != _NEWLINE):
-                byte, at = data[at], at + 1
-                if byte == _QUOTE:
-                    after = data[at]
-                    may_close = after in (_QUOTE, _NEWLINE, _RETURN) or after == delimiter
-                    regular = may_close if in_quotes else may_open
-                    in_quotes, may_open = not in_quotes, True
-                elif not in_quotes:
-                    may_open = byte == delimiter
-                    cells += may_open
-                    regular = cells <= width and (byte != _RETURN or data[at] == _NEWLINE)
-                elif byte == _NEWLINE:
-                    last += 1
-                    # In TSV, two lines may be two rows that have a quote each.
-                    regular = last < len(stops) and not unfit[last] and delimiter != _TAB
-        if regular and cells == width and bounds[last + 1] - bounds[first] <= MAX_RECORD_BYTES:
-            stops[first] = last + 1
-            for line in range(first + 1, last + 1):
-                stops[line] = _WITHIN_ROW
-            first = last
-        first += 1
+def find_header(
+    content: Content, layout: Layout, given: Sequence[str]
+) -> tuple[list[str], str, int]:
+    """The names, the delimiter, and the lines up to the header's end, with any title above it.
+
+    Of the first lines and the usual delimiters, it is the pair that names most of our fields.
+    """
+    lines = content.head(1 << 20).decode("utf-8-sig", "replace").split("\n")[:_HEADER_WITHIN_LINES]
+    if max(map(lines[0].count, _DELIMITERS)) >= MAX_COLUMNS:
+        raise ClickloomError(
+            f"{content.name} line 1 has more than the limit of {MAX_COLUMNS:,} columns. "
+            "Drop the columns that are not needed."
+        )
+    rows = [
+        (names, delimiter, at + 1)
+        for at, line in enumerate(lines)
+        for delimiter in _DELIMITERS
+        if 0 < line.count(delimiter) < MAX_COLUMNS
+        for names in csv.reader(
+            [line.replace("\r", " ")], delimiter=delimiter, skipinitialspace=True
+        )
+    ]
+    if not rows:
+        raise ClickloomError(
+            f"{content.name} is not JSON, Parquet or a table with a header: it starts with "
+            f"{quoted(lines[0])}. If it is UTF-16 text, set input.encoding."
+        )
+    ours = {normalize_name(path) for paths in layout.paths.values() for path in paths}
+    named = [len(ours.intersection(map(normalize_name, names))) for names, _, _ in rows]
+    if max(named) > (len(given) > 0):
+        return rows[named.index(max(named))]
+    widest = max(rows, key=lambda row: (len(row[0]) == len(given), len(row[0])))
+    return (list(given), widest[1], 0) if given else widest
 
 
 class Table:
-    """A record's number is that of its first line."""
-
-    def __init__(self, header: Header) -> None:
-        self.header = header
-        self._names = [name.strip() for name in header.names]
+    def __init__(self, content: Content, layout: Layout, settings: InputSettings) -> None:
+        names, self._delimiter, self.header_lines = find_header(content, layout, settings.columns)
+        self.names = [name.strip() for name in names]
         # A delimiter at the end of each line makes no column.
-        self._width = max(at for at, name in enumerate(["x", *self._names]) if name)
-        self._used = sorted({at for columns in header.found.values() for at in columns})
-        self._is_used = [at in self._used for at in range(self._width)]
-        self._schema = dict.fromkeys(map(str, self._used), pl.String)
-        self._lines_to_skip = header.lines
-        self._unfinished = b""
+        self._width = max(at for at, name in enumerate(["x", *self.names]) if name)
+        # Equal names are told apart by spaces, which a path ignores.
+        self._keys = [
+            name + " " * self.names[:at].count(name) for at, name in enumerate(self.names)
+        ]
+        self._used = [at == 0 or layout.reads(name) for at, name in enumerate(self.names)]
+        self._schema = dict.fromkeys(compress(self._keys, self._used), pl.String)
+        self._layout, self._escape, self._unfinished = layout, settings.quote_escape, b""
 
-    def read(self, data: bytes, *, is_last: bool) -> Records:
+    def read(self, data: bytes, first: int, *, is_last: bool) -> Block:
         """`data` is whole lines. A row that goes on past them is held for the next call."""
-        data, self._unfinished = self._unfinished + data, b""
-        *skipped, data = data.split(b"\n", self._lines_to_skip) if self._lines_to_skip else [data]
-        self._lines_to_skip -= len(skipped)
-        bounds, faults = line_bounds(data), Faults()
-        stops = self._regular_rows(data, bounds)
-        others = self._read_irregular(data, bounds, stops, faults, is_last)
-        numbers = np.setdiff1d(np.flatnonzero(stops > 0), [*others, *faults], assume_unique=True)
-        frame = self._read_regular(data, bounds[numbers], bounds[stops[numbers]])
-        if others:
-            columns = list(zip(*others.values(), strict=True))
-            frame = frame.vstack(pl.DataFrame(columns, self._schema, orient="col"))
-            order = np.argsort(numbers := np.append(numbers, list(others)), kind="stable")
-            frame, numbers = frame[order] if frame.width else frame, numbers[order]
-        span, offset = len(stops) - self._unfinished.count(b"\n"), len(skipped)
+        data = data if first else data.removeprefix(b"\xef\xbb\xbf")
+        if self._escape == "backslash":
+            data = (
+                data.replace(b"\\\\", b"\xff\xfe")
+                .replace(b'\\"', b'""')
+                .replace(b"\xff\xfe", b"\\")
+            )
+        *skipped, data = (self._unfinished + data).split(b"\n", max(self.header_lines - first, 0))
+        lines, first, faults = data.split(b"\n")[:-1], first + len(skipped), Faults()
+        numbers, count = np.arange(len(lines)) + first, len(lines)
+        if (frame := self._read_sound(data, lines)) is None:
+            rows, count = {}, 0
+            while count < len(lines) and (row := self._row(lines, count, is_last)):
+                if isinstance(cells := row[0], Fault):
+                    faults[first + count] = cells
+                elif cells:
+                    rows[first + count] = tuple(compress(cells, self._used))
+                count += row[1]
+            numbers = np.fromiter(rows, np.int64)
+            frame = pl.DataFrame(list(rows.values()), self._schema, orient="row")
+        self._unfinished = b"\n".join([*lines[count:], b""])
 
-        def raw(number: int) -> bytes:
-            first = number - offset
-            text = data[bounds[first] : bounds[stops[first]]].rstrip(b"\r\n")
-            return text[:MAX_RECORD_BYTES] if first in faults else self._as_json(text)
+        # Files joined end to end repeat their header, and spreadsheets leave blank rows.
+        names, kept = {"", *self.names}, np.ones(len(frame), bool)
+        odd = frame.to_series().str.strip_chars(' \ufeff"').is_in(names).arg_true()
+        for at, texts in zip(odd, frame[odd].rows(), strict=True):
+            found = [cell.strip(' \ufeff"') for cell in texts]
+            kept[at] = not names.issuperset(found)
+            if not kept[at] and any(found) and found != list(compress(self.names, self._used)):
+                faults[int(numbers[at])] = NEW_HEADER
+        parsed = Parsed(numbers[kept].tolist(), frame.filter(kept).to_dict(), faults)
+        return Block(first + count, [parsed], lambda number: self._raw(lines, number - first))
 
-        if frame.width:
-            wanted = ~frame.select(self._is_blank_or_header()).to_series().to_numpy()
-            if not wanted.all():
-                frame, numbers = frame.filter(wanted), numbers[wanted]
-            if frame.to_series().is_in(names := list(filter(None, self._names))).any():
-                moved = frame.select(pl.all_horizontal(pl.all().is_in(names))).to_series()
-                faults |= dict.fromkeys(numbers[moved.to_numpy()].tolist(), NEW_HEADER)
-                frame, numbers = frame.filter(~moved), numbers[~moved.to_numpy()]
-        shifted = {number + offset: fault for number, fault in faults.items()}
-        return Records(span + offset, numbers + offset, self._columns(frame), shifted, raw)
+    def _read_sound(self, data: bytes, lines: list[bytes]) -> pl.DataFrame | None:
+        doubtful = b'"' in data and (b'\\"' in data or self._delimiter.encode() + b' "' in data)
+        if not doubtful and max(map(len, lines), default=0) <= MAX_RECORD_BYTES:
+            with suppress(pa.ArrowInvalid):
+                # A quote left open would swallow this last row.
+                data += self._delimiter.encode() * (len(self._keys) - 1) + b"\n"
+                table = arrow_csv.read_csv(
+                    pa.BufferReader(data),
+                    arrow_csv.ReadOptions(
+                        use_threads=False, block_size=len(data) + 1, column_names=self._keys
+                    ),
+                    arrow_csv.ParseOptions(delimiter=self._delimiter, ignore_empty_lines=False),
+                    arrow_csv.ConvertOptions(
+                        column_types=dict.fromkeys(self._schema, "string"),
+                        include_columns=[*self._schema],
+                    ),
+                )
+                if len(table) == len(lines) + 1 and self._width == len(self._keys):
+                    return pl.DataFrame(table[:-1])
+        return None
 
-    def _regular_rows(self, data: bytes, bounds: Array) -> Array:
-        """For each line, the one at which its row stops."""
-        unfit, stops = np.zeros(len(bounds) - 1, np.bool_), np.full(len(bounds) - 1, _IRREGULAR)
-        unfit[invalid_utf8(data, bounds)] = True
-        codes, delimiter = np.frombuffer(data, np.uint8), ord(self.header.delimiter)
-        if self._used:
-            _find_regular_rows(codes, bounds, unfit, delimiter, len(self._names), stops)
-        return stops
-
-    def _read_regular(self, data: bytes, starts: Array, ends: Array) -> pl.DataFrame:
-        if not len(starts):
-            return pl.DataFrame(schema=self._schema)
-        gaps = np.flatnonzero(starts[1:] != ends[:-1])
-        runs = zip(starts[[0, *gaps + 1]].tolist(), ends[[*gaps, -1]].tolist(), strict=True)
-        names, delimiter = list(map(str, range(len(self._names)))), self.header.delimiter
-        # With a header first, no row is taken for a byte-order mark or a compressed file.
-        header, view = f"{delimiter.join(names)}\n".encode(), memoryview(data)
-        text = b"".join([header, *(view[start:stop] for start, stop in runs)])
-        table = pl.scan_csv(text, separator=delimiter, schema=dict.fromkeys(names, pl.String))
-        return table.select(pl.col(*self._schema).fill_null("")).collect()
-
-    def _read_irregular(
-        self, data: bytes, bounds: Array, stops: Array, faults: Faults, is_last: bool
-    ) -> dict[int, tuple[str, ...]]:
-        """The cells of the good ones, by first line. `stops` is corrected as they are read."""
-        rows, first = dict[int, tuple[str, ...]](), 0
-        for irregular in np.flatnonzero(stops == _IRREGULAR).tolist():
-            if irregular < first:
-                continue
-            first = irregular
-            # It may take in lines of what seemed a regular row, and leave the rest of them.
-            while first < len(stops) and stops[first] <= _IRREGULAR:
-                row = self._row(_lines(data, bounds[first:]), is_last)
-                if row is None:
-                    self._unfinished, stops[first:] = data[bounds[first] :], _IRREGULAR
-                    return rows
-                lines, cells = row
-                stop, text = first + len(lines), "".join(lines)
-                stops[first:stop] = _WITHIN_ROW
-                if fault := self._fault_of(text, cells):
-                    faults[first], stops[first] = fault, stop
-                elif self._fits(cells):
-                    rows[first], stops[first] = tuple(compress(cells, self._is_used)), stop
-                first = stop
-        return rows
-
-    def _fault_of(self, text: str, cells: list[str]) -> Fault | None:
-        if not text.isascii() and _UNDECODED.search("".join(compress(cells, self._is_used))):
-            return NOT_UTF8
-        if len(text) > MAX_RECORD_BYTES:
-            return TOO_LARGE
-        if self._fits(cells) or not "".join(cells).strip():
-            return None
-        return Fault(
-            "wrong number of cells",
-            f"the row has {len(cells)} cells and the header {self._width}. Quote each cell that "
-            f"holds {quoted(self.header.delimiter)} or a line break.",
-        )
-
-    def _row(self, following: Iterator[str], is_last: bool) -> tuple[list[str], list[str]] | None:
-        """The lines and cells of the first row, or None if it goes on in the next chunk.
+    def _row(
+        self, lines: list[bytes], at: int, is_last: bool
+    ) -> tuple[list[str] | Fault, int] | None:
+        """The cells of a row and its number of lines, or None if it goes on in the next chunk.
 
         A quote that opens no proper cell is text, so that it cannot swallow the next rows.
         """
-        text = next(following)
-        if '"' not in text or len(text) > MAX_RECORD_BYTES:
-            return [text], self._split(text)
-        lines, ran_out = [text], False
+        if len(lines[at]) > MAX_RECORD_BYTES:
+            return TOO_LARGE, 1
+        cells, count = self._split(lines[at]), 1
+        for strict in (True, False) if b'"' in lines[at] else ():
+            source = map(lines.__getitem__, range(at, len(lines))) if strict else [lines[at], b""]
+            texts = (line.decode(errors="surrogateescape") + "\n" for line in source)
+            reader = csv.reader(
+                texts, delimiter=self._delimiter, skipinitialspace=True, strict=strict
+            )
+            try:
+                found, taken = next(reader), reader.line_num
+            except csv.Error as error:
+                if "end of data" in str(error) and not is_last:
+                    return None
+                if b'\\"' in lines[at] and self._escape == "unknown":
+                    return BACKSLASH, 1
+                continue
+            # Many writers of TSV never quote, so `"metal watch` and a later `tv 55"` are no pair.
+            last = self._split(lines[min(at + taken, len(lines)) - 1])
+            unquoted = self._delimiter == "\t" and self._fits(cells) and self._fits(last)
+            if (
+                self._fits(found) and strict and not unquoted
+                if taken > 1
+                else self._fits(found) or not unquoted
+            ):
+                cells, count = found, taken
+            break
+        if not "".join(cells).strip():
+            return [], count
+        if not self._fits(cells):
+            detail = (
+                f"the row has {len(cells)} cells and the header {self._width}. Quote each cell "
+                f"that holds {quoted(self._delimiter)} or a line break."
+            )
+            return Fault("wrong number of cells", detail), count
+        is_damaged = _UNDECODED.search("".join(compress(cells, self._used)))
+        return NOT_UTF8 if is_damaged else cells, count
 
-        def remembered() -> Iterator[str]:
-            nonlocal ran_out
-            yield text
-            for line in following:
-                lines.append(line)
-                yield line
-            ran_out = True
-
-        try:
-            cells = next(self._parser(remembered(), strict=True))
-            if self._trusts_quotes(cells, lines):
-                return lines, cells
-        except csv.Error:
-            if ran_out and not is_last and sum(map(len, lines)) <= MAX_RECORD_BYTES:
-                return None
-            if (loose := self._loosely(text)) and self._trusts_quotes(loose, [text]):
-                return [text], loose
-        return [text], self._split(text)
-
-    def _split(self, line: str) -> list[str]:
-        return line.rstrip("\r\n").split(self.header.delimiter, MAX_COLUMNS)
-
-    def _trusts_quotes(self, cells: list[str], lines: list[str]) -> bool:
-        """Many writers of TSV never quote, so `"metal watch` and a later `tv 55"` are no pair."""
-        if len(lines) == 1 and self._fits(cells):
-            return True
-        if self.header.delimiter == "\t" and all(
-            self._fits(self._split(lines[at])) for at in (0, -1)
-        ):
-            return False
-        return len(lines) == 1 or self._fits(cells)
-
-    def _parser(self, lines: Iterator[str], *, strict: bool) -> Any:
-        return csv.reader(
-            lines, delimiter=self.header.delimiter, skipinitialspace=True, strict=strict
+    def _split(self, line: bytes) -> list[str]:
+        return (
+            line.rstrip(b"\r").decode(errors="surrogateescape").split(self._delimiter, MAX_COLUMNS)
         )
-
-    def _loosely(self, line: str) -> list[str] | None:
-        """Text may follow a closing quote."""
-        reader = self._parser(
-            iter([line.rstrip("\r\n").replace("\r", " ") + "\n", "\n"]), strict=False
-        )
-        cells = next(reader)
-        return cells if reader.line_num == 1 else None
 
     def _fits(self, cells: list[str]) -> bool:
         return len(cells) >= self._width and not "".join(cells[self._width :]).strip()
 
-    def _is_blank_or_header(self) -> pl.Expr:
-        """Files joined end to end repeat their header."""
-        cells = [(pl.col(str(at)), self._names[at]) for at in self._used]
-        blank = pl.all_horizontal(cell == "" for cell, _ in cells)
-        return blank | pl.all_horizontal(cell.str.ends_with(name) for cell, name in cells)
-
-    def _columns(self, frame: pl.DataFrame) -> Columns:
-        def value(field: str, at: int) -> pl.Expr:
-            return pl.when(~pl.col(str(at)).is_in(_nulls_of(field))).then(str(at))
-
-        fields = {
-            field: pl.coalesce(value(field, at) for at in columns)
-            for field, columns in self.header.found.items()
-        }
-        return frame.select(**fields).rechunk().to_dict()
-
-    def _as_json(self, row: bytes) -> bytes:
-        """A row means nothing without its header, so a dead letter holds both."""
-        parsed = self._row(_lines(row + b"\n", line_bounds(row + b"\n")), is_last=True)
-        assert parsed is not None
-        cells = parsed[1]
-        for field, columns in self.header.found.items():
-            for at in columns:
-                if cells[at] in _nulls_of(field):
-                    cells[at] = "0" if field == "clicked" else ""
-        texts = (_UNDECODED.sub("\ufffd", cell) for cell in cells)
-        return msgspec.json.encode({k: v for k, v in zip(self._names, texts, strict=False) if v})
-
-
-def _lines(data: bytes, bounds: Array) -> Iterator[str]:
-    return (data[start:stop].decode(errors="surrogateescape") for start, stop in pairwise(bounds))
-
-
-def _nulls_of(field: str) -> tuple[str, ...]:
-    nulls = _NULLS[:2] if field in _FREE_TEXT else _NULLS
-    return (*nulls, *(f" {null}" for null in nulls))
+    def _raw(self, lines: list[bytes], at: int) -> bytes:
+        """A row means nothing without its header, so a dead letter holds both, as JSON."""
+        cells, count = self._row(lines, at, is_last=True) or ([], 1)
+        if isinstance(cells, Fault):
+            return b"\n".join(lines[at : at + count]).rstrip(b"\r")
+        row = {}
+        for name, cell in zip(self._keys, cells, strict=False):
+            field = self._layout.field_of(name)
+            if field and cell in ("", *null_words(field)):
+                cell = "0" if field == "clicked" else ""
+            row[name] = _UNDECODED.sub("\ufffd", cell)
+        return msgspec.json.encode({name: cell for name, cell in row.items() if cell})

@@ -15,9 +15,9 @@ import pyarrow as pa
 from isal import igzip, isal_zlib
 
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.reading.content import Content, ParquetContent, TextContent
+from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.inputs import Input
-from clickloom_workers.reading.json_arrays import one_record_a_line
+from clickloom_workers.reading.json_arrays import needs_line_breaks, one_record_a_line
 from clickloom_workers.reading.parquet import parquet_batches, row_hashes
 
 _BLOCK_BYTES = 1 << 20
@@ -32,9 +32,6 @@ _BOMS = {
 _ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")
 _ARCHIVES = (b"PK\x03\x04", b"BZh9", b"\xfd7zXZ", b"\xd0\xcf\x11\xe0", b"Obj\x01", b"ARROW1")
 _DAMAGE: tuple[Any, ...] = (EOFError, isal_zlib.error, igzip.BadGzipFile, pa.ArrowException)
-# A list on the first line, with an object on the next, is a bad record in JSON Lines.
-_JSON_ARRAY = re.compile(rb"(?!\s*+\[.*\]\s*\n\{)\s*+\[\s*(?:[{\]]|null)")
-_INDENTED_OBJECT = re.compile(rb'\s*\{[ \t\r]*\n\s*"')
 _JSON_LINE = re.compile(rb'(?:\A|\n)[ \t]*\{[ \t]*["}]')
 
 
@@ -42,19 +39,12 @@ _JSON_LINE = re.compile(rb'(?:\A|\n)[ \t]*\{[ \t]*["}]')
 def open_content(source: Input, encoding: str, scratch: Path) -> Iterator[Content]:
     try:
         with ExitStack() as stack:
-            yield _checked_unpack(source, encoding, scratch, stack)
-    except MemoryError:
-        advice = "Allow more, or export it without its largest values."
-        raise ClickloomError(f"{source.name}: out of memory while reading it. {advice}") from None
-
-
-def _checked_unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Content:
-    try:
-        return _unpack(source, encoding, scratch, stack)
+            yield _unpack(source, encoding, scratch, stack)
+        return
+    except MemoryError:  # Arrow's is an ArrowException too
+        problem, advice = ": out of memory", "Allow more, or export it without its largest values."
     except UnicodeError as error:
         problem, advice = f": {error}", "Set input.encoding to the file's encoding."
-    except MemoryError:  # Arrow's is an ArrowException too
-        raise
     except _DAMAGE as error:
         problem = f" is damaged or cut short: {error}"
         advice = "Copy it again, or wait until it is written."
@@ -93,17 +83,19 @@ def _unpack(source: Input, encoding: str, scratch: Path, stack: ExitStack) -> Co
         )
     if head.startswith(b"PAR1"):
         hashes = stored(row_hashes(rows).tobytes() for rows in parquet_batches(file))
-        return ParquetContent(source.name, hashes, hashes.seek(0, io.SEEK_END), "row", file)
+        return Content(source.name, hashes, hashes.seek(0, io.SEEK_END), "row", parquet=file)
     if codecs.lookup(encoding).name != "utf-8":
         file = stored(text.encode() for text in codecs.iterdecode(_blocks(file), encoding))
 
     head = _head(file).removeprefix(codecs.BOM_UTF8)
-    if (is_array := _JSON_ARRAY.match(head)) or _INDENTED_OBJECT.match(head):
-        file, unit = stored(one_record_a_line(_blocks(file), is_array=bool(is_array))), "record"
+    if needs_line_breaks(head):
+        texts = codecs.iterdecode(_blocks(file), "utf-8", "surrogateescape")
+        file, unit = stored(one_record_a_line(texts)), "record"
     elif b"\r" in head.rstrip() and b"\n" not in head:
         file = stored(block.replace(b"\r", b"\n") for block in _blocks(file))
-    is_json = unit != "line" or head.lstrip().startswith(b"{") or _is_mostly_json(head)
-    return TextContent(source.name, file, file.seek(0, io.SEEK_END), unit, is_json)
+    size = file.seek(0, io.SEEK_END) if head.strip() or len(head) > 1 << 15 else 0
+    is_json = not size or unit != "line" or head.lstrip().startswith(b"{") or _is_mostly_json(head)
+    return Content(source.name, file, size, unit, is_table=not is_json)
 
 
 def _is_mostly_json(head: bytes) -> bool:

@@ -2,7 +2,7 @@
 
 A file is known by its content. One that starts with a known content has grown from it, and only the
 lines after that are new. A run commits events in the order of their sort keys, so its progress is
-the last key committed: its cut.
+the last key committed: its cut. An event's key is (time and kind, line and place in its request).
 """
 
 from collections.abc import Mapping
@@ -10,15 +10,19 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import polars as pl
 import xxhash
 
+from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
 from clickloom_workers.events.layouts import Layout
 from clickloom_workers.reading.content import Content, reaches
+from clickloom_workers.reading.file_reader import FileReader, NameRows
 from clickloom_workers.reading.sorting import Key
 
 ORDINAL_BITS = 16
 NOTHING_COMMITTED = (-2, 0)
+SET_ASIDE = -1  # in place of a time, so that rejects and ignored records come first
 # Files that start with the same lines, this many of them distinct, are copies of one export.
 _START_LINES = 8
 _START_BYTES = 1 << 20
@@ -61,10 +65,20 @@ class FileVersions:
             for name, (first, lines, known_types, *cut) in stored.items()
         }
         self._in_this_run: set[str] = set()
+        self._lines = 0  # of the files that this run has read
 
-    def claim(self, content: Content, line_offset: int) -> list[Span]:
-        """The lines that no earlier run has finished, and no earlier file of this run holds."""
-        names = content.versions(self._versions)
+    @property
+    def has_new_lines(self) -> bool:
+        return bool(self._in_this_run)
+
+    def claim(self, content: Content, partition: Mapping[str, str | None]) -> list[Span]:
+        """The lines that no earlier run has finished, and no earlier file of this run holds.
+
+        The values in its folders' names are part of a file, unless it was first read without them.
+        """
+        names = content.versions(self._versions, b"")
+        if partition and self._versions.keys().isdisjoint(names):
+            names = content.versions(self._versions, repr(sorted(partition.items())).encode())
         chain = [self._versions[name] for name in names if name in self._versions]
         if names[-1] not in self._versions:
             first = chain[-1].lines - content.was_cut_short(chain[-1].name) if chain else 0
@@ -81,7 +95,7 @@ class FileVersions:
             if stop is not None and stop <= version.first:
                 continue
             self._in_this_run.add(version.name)
-            version.line_offset, first = line_offset, version.first
+            version.line_offset, first = self._lines, version.first
             if at and first and first == chain[at - 1].lines - 1:
                 # A line that was half written keeps its generated id, in case it was counted then.
                 spans.append(Span(first, first + 1, version, chain[at - 1]))
@@ -89,8 +103,31 @@ class FileVersions:
             spans.append(Span(first, stop, version, version))
         return spans
 
+    def uncommitted(
+        self,
+        spans: list[Span],
+        rows: pl.DataFrame,
+        major: Array | int,
+        lines: Array,
+        ordinals: Array | int,
+    ) -> pl.DataFrame:
+        """The rows that are yet to be committed, with their keys in this run."""
+        major, minor = np.full(len(rows), major), lines << ORDINAL_BITS | ordinals
+        wanted = np.zeros(len(lines), np.bool_)
+        for span in spans:
+            cut_major, cut_minor = span.version.cut or NOTHING_COMMITTED
+            inside = (lines >= span.first) & (span.stop is None or lines < span.stop)
+            wanted |= inside & ((major > cut_major) | (major == cut_major) & (minor > cut_minor))
+        keys = [
+            pl.Series("major", major),
+            pl.Series("minor", minor + (self._lines << ORDINAL_BITS)),
+        ]
+        rows = rows.hstack(keys)
+        return rows if wanted.all() else rows.filter(wanted)
+
     def record(self, spans: list[Span], lines: int, *, has_ignored: bool) -> None:
         """Record how many lines the file had, and whether any had an unknown type."""
+        self._lines += lines
         if spans[-1].stop is None:
             spans[-1].version.lines = lines
         for span in spans:
@@ -107,20 +144,28 @@ class FileVersions:
         return entries
 
 
-def row_seeds(content: Content, spans: list[Span], header_lines: int) -> Array:
-    """For each span, the seed of the ids generated for its rows: a hash of the file's first lines.
+def row_namer(file: FileReader, spans: list[Span]) -> NameRows:
+    """An id is a hash of the file's first lines, the row's line and its timestamp.
 
     A shorter or corrected copy then gives the same ids. A version with too few distinct lines to
     identify it is seeded by its whole content.
     """
-    *lines, _ = content.head(_START_BYTES).split(b"\n")
+    *lines, _ = file.content.head(_START_BYTES).split(b"\n")
     distinct, start = set(), b""
     for at, line in enumerate(lines):
-        if at >= header_lines:
+        if at >= (file.table.header_lines if file.table else 0):
             distinct.add(line)
         if len(distinct) == _START_LINES:
             start = b"\n".join([*lines[: at + 1], b""])
             break
     origins = (span.origin.name for span in spans)
-    seeds = (start if start and reaches(name, start) else name.encode() for name in origins)
-    return np.array(list(map(xxhash.xxh3_64_intdigest, seeds)), np.uint64)
+    salt = repr(sorted(file.partition.items())).encode() if file.partition else b""
+    starts = (start + salt if start and reaches(name, start) else name.encode() for name in origins)
+    seeds = np.array(list(map(xxhash.xxh3_64_intdigest, starts)), np.uint64)
+
+    def name_rows(lines: Array, stamps: Array) -> pl.Series:
+        owners = np.searchsorted([span.first for span in spans[1:]], lines, side="right")
+        places = combine_each(seeds[owners], lines.astype(np.uint64) + np.uint64(1))
+        return pl.Series(combine_each(places, stamps)).cast(pl.String)
+
+    return name_rows
