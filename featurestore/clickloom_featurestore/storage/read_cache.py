@@ -31,10 +31,13 @@ def find_extent(extents: Array, generation: int, key: np.uint64) -> int:
 
 
 @kernel
-def _recall(
+def _copy_cached(
     extents: Array, kept: Array, generation: int, keys: Array, out: Array, counts: Array
 ) -> Array:
-    """Settle the negative `counts` that it can. Returns the other keys, once each, as pending."""
+    """For each key whose count is negative, copy its cached entries to `out` and set its count.
+
+    Returns the keys that are not cached, once each, and marks them as pending.
+    """
     width, unknown, found = len(out) // len(keys), np.empty(len(keys), np.uint64), 0
     for index in range(len(keys)):
         prefetch(extents, word_of(extents, keys[min(index + LOOKAHEAD, len(keys) - 1)]))
@@ -88,11 +91,11 @@ class ReadCache:
             self._generation, self._keys, self._used = self._generation + 1, 0, 0
         self._signals = None  # a failure below must not leave entries pending
         state = self._extents, self._kept, self._generation
-        if len(unknown := _recall(*state, keys, out, counts)):
+        if len(unknown := _copy_cached(*state, keys, out, counts)):
             values = self._database.get(encode_keys(unknown), signals, signals.flushes)
             entries, sizes = decode_entries(unknown, values)
             self._kept[self._used : self._used + len(entries)] = entries
             place_extents(self._extents, self._generation, self._used, unknown, sizes)
             self._keys, self._used = self._keys + len(unknown), self._used + len(entries)
-            _recall(*state, keys, out, counts)
+            _copy_cached(*state, keys, out, counts)
         self._signals = signals

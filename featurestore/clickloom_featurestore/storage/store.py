@@ -225,9 +225,10 @@ class EntryStore:
                 self._shared.announce(self.disk.flushes)
 
     def _evict(self, shards: Array, limit: int) -> None:
+        """Drop the least used flushed keys, until each of these shards has `limit` entries."""
         self._turns[shards] += 1
         kept, blank = np.empty(SHARD_ENTRIES, ENTRY), np.zeros(1, ENTRY)
         pinned = DIRTY | (FLUSHING if self._flush else 0)
         hash_table.evict(self.table, shards, pinned, limit, self._turns, kept, blank)
-        # One that is full of pinned keys is not tried again at once.
+        # Unflushed keys can keep a shard full. It must then grow before its next eviction.
         self._marks[shards] = np.maximum(self.table.used[shards] + _MARGIN_ENTRIES, _HIGH_MARK)

@@ -17,7 +17,7 @@ from clickloom_models.click.sources import is_excluded
 from clickloom_models.jit import Array
 from clickloom_workers.evaluation.comparison import Gain, gain
 from clickloom_workers.evaluation.split import Holdout, Split
-from clickloom_workers.training.sample import Progress
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,7 +27,7 @@ class GroupGain:
 
 
 def feature_group_gains(
-    project: Project, on_progress: Progress = lambda done, total: None
+    project: Project, on_progress: OnProgress = ignore_progress
 ) -> list[GroupGain]:
     """Fitted to the log's third quarter and scored on its last. The largest gain comes first."""
     labels = read_labels(project)
@@ -38,7 +38,7 @@ def feature_group_gains(
 
 
 def group_gains(
-    settings: Settings, holdout: Holdout, whole: Array, on_progress: Progress
+    settings: Settings, holdout: Holdout, whole: Array, on_progress: OnProgress
 ) -> list[GroupGain]:
     without, gains = _without_each(settings, holdout), []
     for group, options in without.items():

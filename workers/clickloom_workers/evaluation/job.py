@@ -19,7 +19,8 @@ from clickloom_workers.evaluation.embeddings import (
 )
 from clickloom_workers.evaluation.groups import GroupGain, group_gains
 from clickloom_workers.evaluation.split import Split
-from clickloom_workers.training.sample import Progress, Sample
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
+from clickloom_workers.training.sample import Sample
 
 BASELINE, LOGGED = "baseline", "logged"
 _HISTORY = "query_ad_impressions"
@@ -57,7 +58,7 @@ def evaluate(
     *,
     search: bool = False,
     groups: bool = True,
-    on_progress: Progress = lambda done, total: None,
+    on_progress: OnProgress = ignore_progress,
 ) -> Evaluation:
     """Evaluate the log. It changes no state, so a writer may run at the same time.
 

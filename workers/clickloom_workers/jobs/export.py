@@ -1,6 +1,6 @@
 """Writing the log with its features, one row an impression."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -20,6 +20,7 @@ from clickloom_featurestore.storage.atomic_files import replacing
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.events.batch import slices
 from clickloom_workers.jobs.export_formats import writer_for
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
 
 _FRAME_BYTES = 64 << 20  # writing gives each row its own copy of the text that it shares
 
@@ -50,7 +51,7 @@ def export_frames(
     project: Project,
     *,
     predict: bool = False,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    on_progress: OnProgress = ignore_progress,
 ) -> Generator[pl.DataFrame]:
     """The logged impressions with their features, in time order, in at least one frame.
 
@@ -80,7 +81,7 @@ def export(
     path: Path,
     *,
     predict: bool = False,
-    on_progress: Callable[[int, int], None] = lambda done, total: None,
+    on_progress: OnProgress = ignore_progress,
 ) -> int:
     """Write `export_frames` to the kind of file that `path` names, and return its number of rows.
 

@@ -37,7 +37,11 @@ def history(
     if unknown := [name for name in views if name not in known]:
         raise ClickloomError(f"{unknown[0]} is not a view. Choose from {', '.join(known)}.")
     selection = Selection.of(settings, views)
-    texts = {name: _texts(rows[name]) for name in text_fields(settings.attributes) if name in rows}
+    texts = {
+        name: _column_as_text(rows[name])
+        for name in text_fields(settings.attributes)
+        if name in rows
+    }
     times_us = _times_us(rows["timestamp"], settings.input)
     texts |= _completed_ad_fields(project, texts, times_us)
     values = past_values(project, [(selection, texts)], times_us)
@@ -64,7 +68,7 @@ def _completed_ad_fields(
     return completed
 
 
-def _texts(column: pl.Series) -> list[str]:
+def _column_as_text(column: pl.Series) -> list[str]:
     if column.dtype in (pl.String, pl.Categorical, pl.Enum) or column.dtype.is_integer():
         return column.cast(pl.String).fill_null("").to_list()
     from clickloom_featurestore.feast_plugin.request import to_texts  # Feast takes seconds

@@ -28,7 +28,7 @@ from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.store import EntryStore
 from clickloom_featurestore.storage.sweep import ranges
 from clickloom_workers.pipeline.embed import Embed
-from clickloom_workers.pipeline.join import SHOWN_US
+from clickloom_workers.pipeline.join import LEARNED_UNTIL_US
 from clickloom_workers.pipeline.join_state import unjoined
 from clickloom_workers.pipeline.pipeline import Pipeline
 from clickloom_workers.pipeline.retention_checkpoint import with_checksums
@@ -66,7 +66,9 @@ def migrate_log(project: Project, writer: LogWriter) -> None:
         with closing(TextStore(project.catalogue)) as texts:
             texts.put(pl.Series(dtype=pl.String), writer.manifest.table(CATALOGUE).stop)
         with EntryStore(project.catalogue, project.settings.join.table_bytes) as store:
-            store.advance({SHOWN_US: writer.manifest.newest_us})  # it has learned any outliers
+            store.advance(
+                {LEARNED_UNTIL_US: writer.manifest.newest_us}
+            )  # it has learned any outliers
     clock, labels = StreamClock.of_log(writer.log, project.settings), read_labels(project)
     labels = replace(labels, closed_us=min(labels.closed_us, clock.time_us + 1))
     writer.amend(format=FORMAT_VERSION, labels=labels, hours=clock.stored())

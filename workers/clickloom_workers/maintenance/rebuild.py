@@ -39,11 +39,12 @@ from clickloom_workers.maintenance.snapshot import replace_state, snapshot
 from clickloom_workers.maintenance.verify import RECORDS, verify
 from clickloom_workers.pipeline.click_outages import LabelWatch
 from clickloom_workers.pipeline.embed import Embed
-from clickloom_workers.pipeline.recount import Progress, recount
+from clickloom_workers.pipeline.recount import recount
 from clickloom_workers.pipeline.retention_checkpoint import (
     family_fingerprints,
     write_checkpoint,
 )
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
 from clickloom_workers.training.health import trainer_lock
 from clickloom_workers.training.job import train
 
@@ -62,7 +63,7 @@ def rebuild(
     *,
     embedding: bool = False,
     allow_loss: bool = False,
-    on_progress: Progress = lambda done, total: None,
+    on_progress: OnProgress = ignore_progress,
 ) -> Rebuilt:
     """All or nothing. What is damaged is made again, if the log can give it.
 
@@ -94,7 +95,7 @@ def rebuild(
     return Rebuilt(changed, embedding, model, [str(path) for path in damaged])
 
 
-def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Progress) -> bool:
+def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: OnProgress) -> bool:
     """With the stores of the join. Returns whether the embedding was learned afresh."""
     settings, fingerprint = copy.settings, copy.settings.fingerprint()
     with LogWriter(copy.log, fingerprint) as writer:
@@ -132,7 +133,7 @@ def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: Pro
 
 
 def _rebuild_models(
-    copy: Project, fits: bool, is_damaged: bool, on_progress: Progress
+    copy: Project, fits: bool, is_damaged: bool, on_progress: OnProgress
 ) -> str | None:
     """Train a new model if the live one no longer `fits` the features, or was damaged."""
     registry = Registry(copy.models)
@@ -187,7 +188,7 @@ def _refuse_losses(old: Manifest, settings: Settings, damage: list[DamageError])
         )
 
 
-def _relearn(copy: Project, writer: LogWriter, on_progress: Progress) -> None:
+def _relearn(copy: Project, writer: LogWriter, on_progress: OnProgress) -> None:
     """As in the pipeline, a row is scored by a matrix that knows only windows closed by then."""
     log, watch = writer.log, LabelWatch(copy.settings, Labels())
     total = log.manifest.table(IMPRESSIONS).stop

@@ -27,7 +27,7 @@ from clickloom_featurestore.settings.families import hashed_fields
 from clickloom_featurestore.storage.keys import hash_fields
 from clickloom_featurestore.storage.store import EntryStore
 from clickloom_featurestore.storage.sweep import sweep
-from clickloom_workers.pipeline.join import SHOWN_US
+from clickloom_workers.pipeline.join import LEARNED_UNTIL_US
 from clickloom_workers.pipeline.join_state import replay_join_state
 from clickloom_workers.pipeline.profiles import profiles_before
 from clickloom_workers.pipeline.retention_checkpoint import open_entries
@@ -123,7 +123,9 @@ def derive_catalogue(project: Project, writer: LogWriter, shown_us: int, ads_los
                 hashes = hash_fields(rows, hashed_fields(project.settings.attributes))
                 found = catalogue.resolve(rows, hashes, writer.log, shown_us, shown_us).changes
                 writer.commit({CATALOGUE: found}, EventCounts(), log.manifest.newest_us, {})
-        store.advance(log.manifest.ends(CATALOGUE_REDO) | ({SHOWN_US: shown_us} if is_new else {}))
+        store.advance(
+            log.manifest.ends(CATALOGUE_REDO) | ({LEARNED_UNTIL_US: shown_us} if is_new else {})
+        )
 
 
 def _drop_profiles(project: Project, log: Log) -> None:

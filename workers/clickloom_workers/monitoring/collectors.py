@@ -56,7 +56,7 @@ def stream_metrics(vitals: Vitals) -> Iterator[Metric]:
         yield _gauges("open_transaction_seconds", "The oldest's age", "topic", beat.transactions_s)
         yield _gauge("lost_messages", "Input that Kafka dropped on its way here", beat.lost)
         for name, meaning in (
-            ("lookups", "Cells asked of a table in memory"),
+            ("lookups", "Entries asked of a table in memory"),
             ("disk_reads", "Keys that had to come from RocksDB"),
             ("evictions", "Times that a table was full"),
         ):

@@ -23,7 +23,8 @@ MINUTE_US = 60_000_000
 _EXAMINED = "examined"  # impressions, each weighted by 1 / position**2
 _LONGEST_STEP_US = 10_000_000
 _LOOKAHEAD_US = 5 * MINUTE_US
-# The two rivals, as shares of the usual rate. Evidence for the second grows below 28%.
+# The click rates of the two hypotheses, a slow stream and a dead one, as shares of the usual rate.
+# Evidence for a dead stream grows while clicks are below 28% of those expected.
 _SLOW_SHARE, _DEAD_SHARE = 0.6, 0.1
 _EVIDENCE = 14.0  # a log likelihood ratio: 28 clicks were expected, and none came
 _HALF_LIFE_MINUTES = 3 * 1440
@@ -32,13 +33,13 @@ _CLICKLESS_IMPRESSIONS = 2000  # this many with no click yet is a click stream t
 
 
 @kernel
-def _mark(
+def _run_cusum(
     minutes: Array, shown: Array, examined: Array, clicks: Array, patience: int, missed: Array
 ) -> None:
     """Set `missed` to the expected clicks of each unlabelled minute."""
     usual_shown = usual_examined = usual_clicks = rate = top_rate = 0.0
     evidence = peak = since_clicks = 0.0
-    start = worst = 0  # where the present doubt began, and where it was greatest
+    start = worst = 0  # the first minute since the evidence was reset, and the minute of its peak
     for now in range(len(minutes)):
         expected = min(rate * shown[now], top_rate * examined[now])
         evidence += (_SLOW_SHARE - _DEAD_SHARE) * expected
@@ -82,7 +83,7 @@ def find_outages(
     if clicks.any():
         first = int(np.argmax(clicks > 0))
         patience = -(-patience_us // MINUTE_US)
-        _mark(
+        _run_cusum(
             minutes[first:].copy(),
             shown[first:],
             examined[first:],

@@ -24,7 +24,8 @@ from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Kind, rows_of
 from clickloom_workers.pipeline.join_state import JoinState, Window
 
-SHOWN_US = "shown_us"  # in the catalogue's position: it has learned the impressions up to here
+# A key of the catalogue's position: it has the fields of the impressions stamped up to this time.
+LEARNED_UNTIL_US = "shown_us"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ class Join:
         self._stores = {JOIN_REDO: join_state, CATALOGUE_REDO: catalogue}
         for table, store in self._stores.items():
             redo(store, writer.log, table)
-        self._shown_us = catalogue.position.get(SHOWN_US, self.clock.shown_us)
+        self._shown_us = catalogue.position.get(LEARNED_UNTIL_US, self.clock.shown_us)
         self._waiting_us = self._shown_us + 1  # no outlier is earlier
 
     @property
@@ -113,7 +114,7 @@ class Join:
 
     def settle(self) -> None:
         """Call after each commit, and now and then when idle."""
-        self._catalogue.store.advance({SHOWN_US: self._shown_us})
+        self._catalogue.store.advance({LEARNED_UNTIL_US: self._shown_us})
         for table, store in self._stores.items():
             store.advance(self._writer.manifest.ends(table))
             store.flush_if_due()

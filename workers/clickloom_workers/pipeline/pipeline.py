@@ -35,7 +35,7 @@ from clickloom_workers.pipeline.join import Join
 from clickloom_workers.pipeline.retention import Retention
 
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
-_LIVE_TRAINING_SECONDS = 1.0  # between two, as each has a fixed cost
+_TRAINING_INTERVAL_SECONDS = 1.0  # each embedding update has a fixed cost, so live ones are spaced
 _MakeEmbed = Callable[[Project, ExitStack], Embed]
 
 
@@ -81,7 +81,7 @@ class Pipeline:
             _SerialExecutor("embed", resources),
         )
         self._train_at_s = 0.0
-        self._watermark_us = 0  # 0 once the labels have been given it
+        self._pending_watermark_us = 0  # not yet passed to `LabelWatch`; 0 for none
         self._retention = Retention(project, self._writer, lambda: self.stores, self.drain)
         resources.callback(self._retention.close)
         self._nothing = Batch(pl.DataFrame(schema=event_schema(project.settings.attributes)))
@@ -118,7 +118,7 @@ class Pipeline:
         self.close_windows(batch.watermark_us, is_live=batch.is_live)
 
     def close_windows(self, watermark_us: int, *, is_live: bool = False) -> None:
-        self._watermark_us = watermark_us
+        self._pending_watermark_us = watermark_us
         self._retention.tend()
         if not (is_live and (self._learning.is_busy or time.monotonic() < self._train_at_s)):
             self._learn()
@@ -145,17 +145,17 @@ class Pipeline:
         return is_later or self._join.is_behind_clock or self._watch.labels != self.manifest.labels
 
     def _learn(self) -> None:
-        if self._watch.is_due(self._watermark_us):
-            self._learning.start(self._label_and_embed, self._watermark_us)
-            self._train_at_s = time.monotonic() + _LIVE_TRAINING_SECONDS
-        self._watermark_us = 0
+        if self._watch.is_due(self._pending_watermark_us):
+            self._learning.start(self._label_and_embed, self._pending_watermark_us)
+            self._train_at_s = time.monotonic() + _TRAINING_INTERVAL_SECONDS
+        self._pending_watermark_us = 0
 
     def _label_and_embed(self, watermark_us: int) -> None:
         with open_log(self._writer.folder) as log:
             self._embed.learn(log, self._watch.update(log, watermark_us))
 
-    def _dead_letters(self, rejects: pl.DataFrame) -> pl.DataFrame:
-        """Without those of forgotten people, which a source that is read again would bring back."""
+    def _dead_letter_rows(self, rejects: pl.DataFrame) -> pl.DataFrame:
+        """Timestamp the rejects, and drop forgotten users' ones: a source may be read again."""
         if len(rejects) and len(self._forgotten):
             rejects = rejects.filter(~are_theirs(rejects, self._forgotten, self._settings))
         rejected_at = pl.Series("time_us", np.full(len(rejects), time.time_ns() // 1000))
@@ -174,7 +174,7 @@ class Pipeline:
         tables = {
             IMPRESSIONS: self._embed.scored(facts.impressions, texts),
             CLICKS: facts.clicks,
-            DEAD_LETTERS: self._dead_letters(batch.rejects),
+            DEAD_LETTERS: self._dead_letter_rows(batch.rejects),
             **facts.rest,
         }
         aside = EventCounts(ads=-batch.previews, rejected=len(batch.rejects), ignored=batch.ignored)

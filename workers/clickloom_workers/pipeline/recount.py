@@ -1,6 +1,5 @@
 """Counting the whole log again, into a new store."""
 
-from collections.abc import Callable
 from pathlib import Path
 
 from clickloom_featurestore.counters.counting import Counters
@@ -9,11 +8,10 @@ from clickloom_featurestore.features.history import open_history
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.store import EntryStore
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
 
-Progress = Callable[[int, int], None]
 
-
-def recount(project: Project, folder: Path, on_progress: Progress = lambda *_: None) -> None:
+def recount(project: Project, folder: Path, on_progress: OnProgress = ignore_progress) -> None:
     layout, memory = CounterLayout.of(project.settings), project.settings.counters.memory.bytes
     with open_history(project) as history:
         manifest, done = history.log.manifest, 0

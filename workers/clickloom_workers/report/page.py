@@ -18,16 +18,14 @@ from clickloom_workers.report import charts
 from clickloom_workers.report.quality import score_unseen
 from clickloom_workers.report.traffic import read_latest, read_timeline
 from clickloom_workers.runtime.display import moment, printable
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
 from clickloom_workers.training.health import read_health
 from clickloom_workers.training.live import to_judge
-from clickloom_workers.training.sample import Progress
 
 _VERSIONS = 12
 
 
-def write_report(
-    project: Project, path: Path, on_progress: Progress = lambda done, total: None
-) -> None:
+def write_report(project: Project, path: Path, on_progress: OnProgress = ignore_progress) -> None:
     if path.is_dir() or not path.parent.is_dir():
         raise ClickloomError(f"{path} cannot be written. Name a file in a folder that exists.")
     text = render_report(project, on_progress)
@@ -35,7 +33,7 @@ def write_report(
         draft.write_text(text, "utf-8")
 
 
-def render_report(project: Project, on_progress: Progress = lambda done, total: None) -> str:
+def render_report(project: Project, on_progress: OnProgress = ignore_progress) -> str:
     """The page's HTML. A writer may run meanwhile; a training run under way is waited for."""
     vitals, served = read_vitals(project), LiveModel(project.models).current()
     live = to_judge(project, served) if served and served.unseen_us else None

@@ -16,9 +16,10 @@ from clickloom_models import metrics
 from clickloom_models.click.model import ClickModel
 from clickloom_models.jit import Array
 from clickloom_workers.evaluation.comparison import gain
+from clickloom_workers.runtime.progress import OnProgress
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import trainer_lock
-from clickloom_workers.training.sample import Progress, Sample, plan_sample
+from clickloom_workers.training.sample import Sample, plan_sample
 
 _LEAST_CLICKS = 10
 _EXPLAINED_ROWS = 40_000
@@ -50,7 +51,7 @@ class Unseen:
     gains: dict[str, metrics.Interval]  # percent of 1 - AUC, the largest first
 
 
-def score_unseen(project: Project, live: VersionedModel, on_progress: Progress) -> Unseen | None:
+def score_unseen(project: Project, live: VersionedModel, on_progress: OnProgress) -> Unseen | None:
     """Uses the rows that a training run would sample now, so it can reuse that checkpoint."""
     with trainer_lock(project):
         labels = read_labels(project)

@@ -32,7 +32,8 @@ from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.atomic_files import decode_record, encode_record, sync
 from clickloom_featurestore.storage.disk import clone_entries
 from clickloom_models.errors import ClickloomError
-from clickloom_workers.training.sample import Plan, Progress, Sample, replay_rows
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
+from clickloom_workers.training.sample import Plan, Sample, replay_rows
 
 FORMAT = 1
 _HEADROOM = 2  # rows are kept at this multiple of the rate, so traffic may halve
@@ -74,7 +75,7 @@ def discard_checkpoint(project: Project) -> None:
         checkpoint_folder(project).rename(trash / "old")
 
 
-def draw_window(history: History, plan: Plan, on_progress: Progress) -> Sample:
+def draw_window(history: History, plan: Plan, on_progress: OnProgress) -> Sample:
     """The plan's rows, as a replay of the whole log gives them. It moves the checkpoint if due."""
 
     def draw(saved: _Checkpoint) -> Sample:
@@ -91,7 +92,7 @@ def draw_newest(history: History, plan: Plan) -> Sample:
     """Those of the plan's rows that come after the checkpoint."""
 
     def draw(saved: _Checkpoint) -> Sample:
-        rows = _rows_after(history, saved, plan, lambda done, total: None)
+        rows = _rows_after(history, saved, plan, ignore_progress)
         return Sample.joined(history.project.settings, rows)
 
     return _from_checkpoint(history, draw)
@@ -142,7 +143,9 @@ def _digest(log: Log, time_us: int, known: dict[str, int]) -> tuple[int, dict[st
     return total % 2**64, whole
 
 
-def _moved(history: History, saved: _Checkpoint, plan: Plan, on_progress: Progress) -> _Checkpoint:
+def _moved(
+    history: History, saved: _Checkpoint, plan: Plan, on_progress: OnProgress
+) -> _Checkpoint:
     project, folder = history.project, checkpoint_folder(history.project)
     time_us = plan.stop_us - project.settings.train.checkpoint_lag.us
     passed = history.log.between(IMPRESSIONS, saved.time_us, time_us).select(pl.len()).collect()
@@ -179,7 +182,7 @@ def _moved(history: History, saved: _Checkpoint, plan: Plan, on_progress: Progre
 
 
 def _rows_after(
-    history: History, saved: _Checkpoint, plan: Plan, on_progress: Progress
+    history: History, saved: _Checkpoint, plan: Plan, on_progress: OnProgress
 ) -> Iterator[Sample]:
     with (
         history.project.scratch() as scratch,

@@ -16,6 +16,7 @@ from clickloom_models.click.fit import ClickFitter
 from clickloom_models.click.model import ClickModel
 from clickloom_models.errors import ClickloomError
 from clickloom_workers.runtime.display import moment
+from clickloom_workers.runtime.progress import OnProgress, ignore_progress
 from clickloom_workers.training import gate
 from clickloom_workers.training.checkpoint import draw_window
 from clickloom_workers.training.health import Run, record, trainer_lock
@@ -25,11 +26,11 @@ from clickloom_workers.training.live import (
     to_judge,
 )
 from clickloom_workers.training.result import TrainResult
-from clickloom_workers.training.sample import Progress, Sample, plan_sample
+from clickloom_workers.training.sample import Sample, plan_sample
 from clickloom_workers.training.scoring import measures, score_sample
 
 
-def train(project: Project, on_progress: Progress = lambda done, total: None) -> TrainResult:
+def train(project: Project, on_progress: OnProgress = ignore_progress) -> TrainResult:
     """Retrain, and publish if the gate passes. A writer may carry on beside it."""
     read_manifest(project.log)  # in state of a newer format, not even the failure is recorded
     with trainer_lock(project):
@@ -50,7 +51,7 @@ def train(project: Project, on_progress: Progress = lambda done, total: None) ->
             record(project, run)
 
 
-def _train(project: Project, on_progress: Progress) -> TrainResult:
+def _train(project: Project, on_progress: OnProgress) -> TrainResult:
     index = Registry(project.models).index()
     settings, labels, live = (
         project.settings.train,

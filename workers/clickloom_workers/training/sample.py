@@ -4,7 +4,7 @@ Whether a row is drawn depends on its id alone, given its stratum's rate. So a s
 rate is part of one at a higher rate, and the same log always gives the same sample.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Self
 
@@ -19,8 +19,8 @@ from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.feature_rows import FeatureRows
 from clickloom_models.jit import Array
 from clickloom_workers.pipeline.click_outages import is_labelled
+from clickloom_workers.runtime.progress import OnProgress
 
-Progress = Callable[[int, int], None]
 _STRATA = 4
 # Each stratum's share of the sample, by `train.positions`. With "top", few lower rows are needed.
 _SHARES = {"top": (1, 1, 5, 5), "all": (1, 1, 1, 1)}
@@ -146,7 +146,7 @@ def plan_since(history: History, labels: Labels, start_us: int) -> Plan:
 
 
 def replay_rows(
-    history: History, replay: Replay, plan: Plan, on_progress: Progress
+    history: History, replay: Replay, plan: Plan, on_progress: OnProgress
 ) -> Iterator[Sample]:
     """The plan's rows after the replay's time, a span at a time. Progress is in event time."""
     segments = history.log.manifest.table(IMPRESSIONS).segments
