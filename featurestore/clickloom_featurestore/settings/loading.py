@@ -1,6 +1,7 @@
 """Reading the settings: the preset, then clickloom.toml, then the environment."""
 
 import os
+import re
 import tomllib
 from collections.abc import Iterator, Mapping
 from difflib import get_close_matches
@@ -11,6 +12,7 @@ import msgspec
 from msgspec.inspect import Field, Metadata, StructType, Type, type_info
 from msgspec.structs import replace
 
+from clickloom_featurestore.settings.allowed_values import allowed_values
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.click.options import PAPER as PAPER_MODEL
 from clickloom_models.embedding.options import PAPER as PAPER_EMBEDDING
@@ -67,7 +69,16 @@ def make_settings(given: dict[str, Any], origin: str = "the settings") -> Settin
     try:
         return msgspec.convert(given, Settings, strict=False, dec_hook=_with_unit)
     except msgspec.ValidationError as error:
-        raise ClickloomError(f"In {origin}: {str(error).replace('`$.', '`')}.") from error
+        raise ClickloomError(f"In {origin}: {_explained(error)}.") from error
+
+
+def _explained(error: msgspec.ValidationError) -> str:
+    """msgspec's message, with what the setting allows. Our own checks say that themselves."""
+    message = str(error).replace("`$.", "`")
+    place = re.search(r"`([\w.]+)[^`]*`$", message)
+    if error.__cause__ is None and place and (field := dict(known_settings()).get(place[1])):
+        return f"{message}. {place[1]} must be {allowed_values(field.type)}"
+    return message
 
 
 def _merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

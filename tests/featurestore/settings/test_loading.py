@@ -1,8 +1,10 @@
+import json
 import re
 
 import pytest
+from msgspec import inspect
 
-from clickloom_featurestore.settings.loading import load_settings, make_settings
+from clickloom_featurestore.settings.loading import known_settings, load_settings, make_settings
 from clickloom_models.errors import ClickloomError
 
 
@@ -63,6 +65,65 @@ def test_mistake_is_named(tmp_path, text, message):
 def test_ambiguous_duration_or_size_is_refused(tmp_path, text, advice):
     with pytest.raises(ClickloomError, match=f"ambiguous.*{re.escape(advice)}"):
         load(tmp_path, text)
+
+
+@pytest.mark.parametrize(
+    ("text", "allowed"),
+    [
+        ('input.format = "csv"', '"clickloom", "metarank" or "ubi"'),
+        ('input.date_order = "DMY"', '"dmy", "mdy", "unknown" or "ymd"'),
+        ("input.first_position = 2", '0, 1 or "format"'),
+        (
+            'input.types.tap = "click"',
+            'a table (each key: "ad", "click", "impression" or "request"',
+        ),
+        ("model.bins = 1.5", "a whole number, at least 2 and at most 64"),
+        ('model.trend = "maybe"', "true or false"),
+        ('attributes = "age"', "a list of length at most 30 (each item: text)"),
+        ("model.learning_rates = [2]", "(each item: a number, above 0 and at most 1)"),
+        ('counters.families.x = {field = ["geo"]}', "half_life: a duration; ctr_by_position"),
+    ],
+)
+def test_wrong_value_is_told_what_is_allowed(tmp_path, text, allowed):
+    with pytest.raises(ClickloomError, match=f"must be .*{re.escape(allowed)}"):
+        load(tmp_path, text)
+
+
+def violations(kind):
+    """For each choice and bound of a type: a value that breaks it, and what the error must show."""
+    for choice in getattr(kind, "values", ()):
+        yield "wrong", json.dumps(choice)
+    for name, step in {"ge": -1, "gt": 0, "le": 1, "lt": 0}.items():
+        if (bound := getattr(kind, name, None)) is not None:
+            yield bound + step, f" {bound:.15g}"
+    for name, step in {"min_length": -1, "max_length": 1}.items():
+        if (bound := getattr(kind, name, None)) is not None:
+            yield ("x" if isinstance(kind, inspect.StrType) else [1]) * (bound + step), f" {bound}"
+    if pattern := getattr(kind, "pattern", None):
+        yield "\n?", pattern
+    yield from (([value], shown) for value, shown in inner(kind, "item_type"))
+    yield from (({value: "x"}, shown) for value, shown in inner(kind, "key_type"))
+    yield from inner(kind, "type")
+
+
+def inner(kind, name):
+    return violations(getattr(kind, name)) if hasattr(kind, name) else ()
+
+
+def test_every_choice_and_bound_is_listed_when_broken():
+    cases = [(key, *each) for key, field in known_settings() for each in violations(field.type)]
+    assert len(cases) > 80
+    for key, value, shown in cases:
+        for name in reversed(key.split(".")):
+            value = {name: value}
+        with pytest.raises(ClickloomError, match=f"{key} must be .*{re.escape(shown)}"):
+            make_settings(value)
+
+
+def test_wrong_type_does_not_show_a_secret(tmp_path):
+    with pytest.raises(ClickloomError, match="client must be a table") as raised:
+        load(tmp_path, 'kafka.client = "sasl.password=swordfish"')
+    assert "swordfish" not in str(raised.value)
 
 
 def test_only_whole_unit_names_are_read(tmp_path):
