@@ -127,6 +127,7 @@ def test_history_reads_times_and_ids_as_events_are_read(new):
     [
         ({"ad_id": ["a1"]}, None, "need the column timestamp"),
         ({"timestamp": [1], "sku": ["a1"]}, None, "at least one of"),
+        ({"timestamp": [1], "ad_id": ["a1"], "Ad ID": [1]}, None, "differ in type"),
         ({"timestamp": ["2026-03-01", None], "ad_id": "a1"}, None, "row 2: timestamp is None"),
         ({"timestamp": ["03/04/2026"], "ad_id": "a1"}, None, "not one clear time"),
         ({"timestamp": [1], "ad_id": [2.0**60]}, None, "lost its last digits"),
@@ -136,6 +137,44 @@ def test_history_reads_times_and_ids_as_events_are_read(new):
 def test_history_refuses_rows_that_it_cannot_answer(project, columns, views, message):
     with pytest.raises(ClickloomError, match=message):
         project.history(pl.DataFrame(columns), views=views)
+
+
+def test_history_finds_columns_by_the_users_own_names(new):
+    names = {"ad_id": ["SKU", "item.sku"], "timestamp": "shown", "query": "title"}
+    project = new({f"input.fields.{ours}": theirs for ours, theirs in names.items()})
+    shown = pl.DataFrame({"shown": [1772355600], "SKU": "a1", "title": "watch", "position": 1})
+    project.ingest(shown.with_columns(clicked=False))
+    rows = pl.DataFrame(
+        {
+            "Shown": 1772355601,
+            "sku": ["a1", "", None],
+            "ad_id": ["a2", "a1", "a2"],
+            "title": "watch",
+        }
+    )
+    past = project.history(rows, views=["query_ad_stats", "lexical"])
+    assert_frame_equal(past[rows.columns], rows)
+    assert past["query_ad_impressions"].round(3).to_list() == [1, 1, None]
+    assert past["title_word_overlap"].count() == 0
+    with pytest.raises(ClickloomError, match="column item is nested"):
+        project.history(rows.with_columns(item=pl.struct("sku")))
+
+
+def test_score_finds_columns_by_the_users_own_names(project, exported, monkeypatch):
+    ads = exported.select("ad_id", bid=1.0).tail(3)
+    monkeypatch.setenv("CLICKLOOM_INPUT__FIELDS__AD_ID", "SKU")
+    scores = clickloom.open(project.folder).score(query="watch", ads=ads.rename({"ad_id": "SKU"}))
+    assert scores.ads == project.score(query="watch", ads=ads).ads
+
+
+def test_rebuild_applies_a_new_half_life(new, frame):
+    project, ad_id = new(), frame["ad_id"][0]
+    project.ingest(frame)
+    project.configure({"counters.half_life": "none"})
+    with pytest.raises(ClickloomError, match="rebuild"):
+        project.lookup(ad_id=ad_id)
+    assert "counters.half_life" in project.rebuild().changed
+    assert project.lookup(ad_id=ad_id).features["ad_impressions"] == len(frame.filter(ad_id=ad_id))
 
 
 def test_score_is_the_http_answer(project, trained, exported):

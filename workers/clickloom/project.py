@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from clickloom_featurestore.settings.settings import Settings
     from clickloom_workers.jobs.ingest import Ingested
     from clickloom_workers.jobs.lookup import Lookup
+    from clickloom_workers.maintenance.rebuild import Rebuilt
     from clickloom_workers.reading.check import Check
     from clickloom_workers.serving.in_process import InProcessScorer
     from clickloom_workers.serving.messages import Scores
@@ -72,7 +73,8 @@ class Project:
         """Write these settings to clickloom.toml, and update the Feast repo.
 
         Give dotted keys, `{"join.window": "1h"}`, or tables, `{"join": {"window": "1h"}}`.
-        If one is invalid, nothing is written.
+        If one is invalid, nothing is written. Call `rebuild` after changing one that shapes the
+        state, such as `counters.half_life`.
         """
         init(self.folder, settings)
 
@@ -99,6 +101,17 @@ class Project:
 
         with progress("Ingesting") as move:
             return ingest(self._current(), to_inputs(sources), format=format, on_progress=move)
+
+    def rebuild(self, *, embedding: bool = False, allow_loss: bool = False) -> Rebuilt:
+        """Recompute the state from the log, after damage or a change to a setting that shapes it.
+
+        `embedding` learns the word vectors afresh. `allow_loss` goes on even if data would be lost.
+        """
+        from clickloom_workers.maintenance.rebuild import rebuild
+
+        project, self._scorer = self._current(), None
+        with progress("Rebuilding") as move:
+            return rebuild(project, embedding=embedding, allow_loss=allow_loss, on_progress=move)
 
     def dead_letters(self, last: int = 1000) -> pl.DataFrame:
         """The newest records that were rejected: `place`, `cause`, `detail` and `record`."""
@@ -173,8 +186,11 @@ class Project:
         self._scorer = self._scorer or InProcessScorer(project)
         if not isinstance(ads, Sequence) and hasattr(type(ads), "columns"):
             from clickloom.frames import to_polars
+            from clickloom_featurestore.settings.families import AD_FIELDS
+            from clickloom_workers.jobs.columns import with_our_names
 
-            ads = to_polars(ads, "ads").to_dicts()
+            frame = to_polars(ads, "ads")
+            ads = with_our_names(frame, ("ad_id", *AD_FIELDS), project.settings).to_dicts()
         request = {"ads": ads, "query": query, "user_id": user_id, "position": position}
         return self._scorer.score(request | {"features": features, "explain": explain} | fields)
 

@@ -17,6 +17,7 @@ from clickloom_featurestore.settings.input import InputSettings
 from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 from clickloom_workers.events.times import AMBIGUOUS, TimeReader
+from clickloom_workers.jobs.columns import with_our_names
 
 
 def history(
@@ -24,7 +25,9 @@ def history(
 ) -> pl.DataFrame:
     """`rows` with the features of these views added, by default those of `click_features`."""
     settings = project.settings
-    if "timestamp" not in rows or not set(KEYS) & set(rows.columns):
+    fields = text_fields(settings.attributes)
+    given = with_our_names(rows, ("timestamp", *fields), settings)
+    if "timestamp" not in given or not set(KEYS) & set(given.columns):
         raise ClickloomError(
             f"The rows need the column timestamp and at least one of {', '.join(KEYS)}. "
             f"They have: {', '.join(rows.columns)}."
@@ -37,12 +40,8 @@ def history(
     if unknown := [name for name in views if name not in known]:
         raise ClickloomError(f"{unknown[0]} is not a view. Choose from {', '.join(known)}.")
     selection = Selection.of(settings, views)
-    texts = {
-        name: _column_as_text(rows[name])
-        for name in text_fields(settings.attributes)
-        if name in rows
-    }
-    times_us = _times_us(rows["timestamp"], settings.input)
+    texts = {name: _column_as_text(given[name]) for name in fields if name in given}
+    times_us = _times_us(given["timestamp"], settings.input)
     texts |= _completed_ad_fields(project, texts, times_us)
     values = past_values(project, [(selection, texts)], times_us)
     computed = dict(zip(selection.names, values, strict=True))  # with the views' inputs
