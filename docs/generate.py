@@ -27,6 +27,18 @@ _FEATURES = """\
 A feature has one name in Feast, `lookup`, `export` and the model. It is null where a field that it
 needs is missing, or its key has never been seen. These are the defaults.
 
+## Query keys
+
+Queries share their counters if they differ only in these ways, in events and lookups alike. The log
+keeps each as it was typed.
+
+| Difference | Example |
+|---|---|
+| Case, spacing and compatibility forms (NFKC) | `Straße  X` is `strasse x` |
+| Apostrophes | `men's` may be typed with a curly quote, a backtick, an accent or a prime |
+| Default-ignorable characters | Zero-width spaces, soft hyphens and bidi marks are dropped |
+| A dotted capital I | `İstanbul` is `istanbul`. The dotless i stays a letter of its own |
+
 ## Counters
 
 Each family has the view `<family>_stats`, with these features:

@@ -71,7 +71,10 @@ def field_value(row, name):
         return bisect_right([18, 25, 35, 45, 55, 65], int(row["age"])) if "age" in row else None
     value = row.get(name)
     if name == "query" and value:
-        return " ".join(unicodedata.normalize("NFKC", value).casefold().split()) or None
+        value = unicodedata.normalize("NFKC", value).casefold()
+        for typed, plain in (("\u2019", "'"), ("`", "'"), ("\u200b", ""), ("i\u0307", "i")):
+            value = value.replace(typed, plain)
+        return " ".join(value.split()) or None
     if isinstance(value, list):
         return ",".join(sorted(value)) or None
     return None if value in (None, "") else str(value)

@@ -18,6 +18,7 @@ from clickloom_featurestore.counters.layout import CounterLayout
 from clickloom_featurestore.features.assembler import Features, Inputs, assemble
 from clickloom_featurestore.features.selection import Selection
 from clickloom_featurestore.features.views import MODEL_VIEWS
+from clickloom_featurestore.log.changed_queries import require_current_keys
 from clickloom_featurestore.log.manifest import Table
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log, open_log
 from clickloom_featurestore.log.tables import CLICKS, IMPRESSIONS
@@ -154,6 +155,7 @@ class History:
         memory = self.project.settings.counters.memory.bytes
         is_new, checkpoint = not (folder / DATABASE).exists(), self.log.manifest.checkpoint
         if is_new and checkpoint:
+            require_current_keys(self.log)
             checkpoint.check(self.log.folder)
             clone_entries(self.log.folder / checkpoint.folder, folder)
         with EntryStore(folder, memory, most_entries=most_entries, scratch=not keep) as entries:

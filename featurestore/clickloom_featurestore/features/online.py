@@ -13,7 +13,15 @@ from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.features.assembler import Features, Inputs, assemble
 from clickloom_featurestore.features.selection import KEYS, Selection
 from clickloom_featurestore.features.views import MODEL_VIEWS, SIMILARITY, TEXT_FIELDS
-from clickloom_featurestore.log.manifest import CATALOGUE_REDO, CLICKS, IMPRESSIONS, read_manifest
+from clickloom_featurestore.log.changed_queries import require_current_keys
+from clickloom_featurestore.log.manifest import (
+    CATALOGUE_REDO,
+    CLICKS,
+    FORMAT_VERSION,
+    IMPRESSIONS,
+    read_manifest,
+)
+from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.registry.live_model import LiveModel, VersionedModel
 from clickloom_featurestore.settings.families import AD_PART
@@ -32,7 +40,9 @@ class OnlineReader:
     """Open one and keep it. It is safe across threads and forks."""
 
     def __init__(self, project: Project) -> None:
-        project.manifest()
+        if project.manifest().format < FORMAT_VERSION:
+            with open_log(project.log) as log:
+                require_current_keys(log)
         project.require_matrix()
         shared = shared_folder(project.settings.counters.shared_folder)
         self._everything = Selection.of(project.settings)

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-TOKENIZER_VERSION = 1  # raise it when any text would give other word hashes
+TOKENIZER_VERSION = 1  # raise it when word hashes change so much that a matrix must be relearned
 
 Method = Literal["jmv", "jiwv", "cbow", "skipgram", "pretrained"]
 

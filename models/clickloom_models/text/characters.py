@@ -3,6 +3,8 @@
 The ranges are spelled out, not taken from `unicodedata`, so that every Python gives the same words.
 """
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from clickloom_models.jit import Array, inline_kernel
@@ -28,12 +30,17 @@ _RANGES = (  # later ones override earlier ones; whatever is left is a letter
 )
 
 
+def code_points(ranges: str) -> Iterator[int]:
+    """Those of hexadecimal ranges, as in "26 30-39"."""
+    for span in ranges.split():
+        first, _, last = span.partition("-")
+        yield from range(int(first, 16), int(last or first, 16) + 1)
+
+
 def _kinds() -> Array:
     kinds = np.full(1 << 16, LETTER, np.uint8)
     for kind, ranges in _RANGES:
-        for span in ranges.split():
-            first, _, last = span.partition("-")
-            kinds[int(first, 16) : int(last or first, 16) + 1] = kind
+        kinds[list(code_points(ranges))] = kind
     return kinds
 
 

@@ -1,19 +1,36 @@
-"""The form in which texts are compared: NFKC, case folded, with single spaces between words."""
+"""The forms in which texts are compared: one to split into words, and one for a query's key."""
 
 import unicodedata
 
 import polars as pl
 
-# Matches unless the text is printable ASCII with single inner spaces, where lowering is enough.
-_NEEDS_MORE = r"[^ -~]|  |^ | $"
+from clickloom_models.text.characters import code_points
+
+# Matches unless lowering is enough: printable ASCII with single inner spaces and no backtick.
+NOT_PLAIN = r"[^ -_a-~]|  |^ | $"
 _LONG_BYTES = 256
+# Quotation marks, spacing accents, primes, modifier letters, and Armenian's and Hebrew's own.
+_APOSTROPHES = "2018-2019 201b 60 b4 1ffd 2032 2035 2b9 2bb-2bd a78c 55a 5f3"
+# Unicode's Default_Ignorable_Code_Point, spelled out so that every Python gives the same keys.
+_IGNORABLE = (
+    "ad 34f 61c 115f-1160 17b4-17b5 180b-180f 200b-200f 202a-202e 2060-206f 3164 fe00-fe0f feff "
+    "ffa0 fff0-fff8 1bca0-1bca3 1d173-1d17a e0000-e0fff"
+)
+_KEY_FOLDS = dict.fromkeys(code_points(_APOSTROPHES), "'") | dict.fromkeys(code_points(_IGNORABLE))
+
+
+def fold_case(text: str) -> str:
+    """NFKC, case folded, with single spaces between words. Turkish İ becomes a plain i."""
+    if text.isascii():
+        return " ".join(text.lower().split())
+    folded = unicodedata.normalize("NFKC", text).casefold().replace("i\u0307", "i")
+    return " ".join(unicodedata.normalize("NFKC", folded).split())  # folding can undo composition
 
 
 def normalize(text: str) -> str:
-    if not text.isascii():
-        # Folding can undo composition, hence the second pass.
-        text = unicodedata.normalize("NFKC", unicodedata.normalize("NFKC", text).casefold())
-    return " ".join(text.lower().split() if text.isascii() else text.split())
+    """`fold_case`, with one apostrophe for all its look-alikes, and no invisible characters."""
+    # NFKC takes some look-alikes apart and makes others, so they are replaced before and after.
+    return fold_case(text.translate(_KEY_FOLDS)).translate(_KEY_FOLDS)
 
 
 def normalize_column(column: pl.Series) -> pl.Series:
@@ -28,7 +45,7 @@ def normalize_column(column: pl.Series) -> pl.Series:
 
 def _normalize_each(column: pl.Series) -> pl.Series:
     lowered = column.str.to_lowercase()
-    rows = column.str.contains(_NEEDS_MORE).arg_true()
+    rows = column.str.contains(NOT_PLAIN).arg_true()
     if rows.is_empty():
         return lowered
     # Polars has no case folding, and its Unicode tables are not Python's.

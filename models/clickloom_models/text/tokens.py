@@ -17,7 +17,7 @@ from clickloom_models.strings import Strings
 from clickloom_models.text import characters as c
 from clickloom_models.text.byte_lanes import BYTES, between, copy_lowered, trailing_ones
 from clickloom_models.text.characters import KINDS, read_character
-from clickloom_models.text.normalize import normalize
+from clickloom_models.text.normalize import fold_case
 from clickloom_models.text.stop_words import is_stop_word
 
 MAX_WORDS = 128  # of one text; the rest are ignored
@@ -132,7 +132,7 @@ def _copy_plain(data: Array, start: int, stop: int, letters: Array, size: int) -
 
 @inline_kernel
 def _copy_normal(data: Array, start: int, stop: int, letters: Array, size: int) -> tuple[int, int]:
-    """`normalize` for ASCII; other bytes pass through. Returns the new size, and all bits seen."""
+    """`fold_case` for ASCII; other bytes pass through. Returns the new size, and all bits seen."""
     first, bits, after_space = size, 0, True
     for at in range(start, stop):
         byte = data[at]
@@ -202,7 +202,7 @@ def _find_distinct(hashes: Array) -> tuple[Array, Array]:
 def _normalized(strings: Strings, rows: Array) -> Strings:
     data = strings.data.data
     spans = zip(strings.offsets[rows].tolist(), strings.offsets[rows + 1].tolist(), strict=True)
-    texts = (normalize(str(data[start:stop], "utf-8", "replace")) for start, stop in spans)
+    texts = (fold_case(str(data[start:stop], "utf-8", "replace")) for start, stop in spans)
     return Strings.of(text.replace("\u2019", "'") for text in texts)
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from clickloom_models.strings import Strings
 from clickloom_models.text import tokens
-from clickloom_models.text.normalize import normalize
+from clickloom_models.text.normalize import fold_case
 from clickloom_models.text.stop_words import STOP_WORDS
 from clickloom_models.text.tokens import MAX_WORDS, AdTexts, TextColumn
 from tests.models.text.words import words_of
@@ -37,6 +37,7 @@ def hashes(texts, row):
         ("Men\u2019s pac-man, AT&T & 5€ €5", "men's pac man at&t 5€ €5"),
         ("\uff37atch Straße КУПИТЬ", "watch strasse купить"),
         ("किताब। 서울 호텔", "किताब 서울 호텔"),
+        ("\u0130STANBUL gold\u200bwatch", "istanbul gold watch"),
         ("手表abc", "手 手表 表 abc"),
         ("東京のホテル", "東 東京 京 の ホテ テル"),
         ("ข้อมือ", "ข้อ อมื มือ"),
@@ -66,7 +67,7 @@ def test_invalid_utf8_is_a_break():
 def test_words_depend_only_on_the_normalized_text_and_hashes_only_on_the_word(texts):
     together, pairs = column(*texts), set()
     for row, text in enumerate(texts):
-        for alone in (column(text), column(normalize(text))):
+        for alone in (column(text), column(fold_case(text))):
             assert words_of(together, row) == words_of(alone, 0)
             assert hashes(together, row) == hashes(alone, 0)
         pairs |= set(zip(words_of(together, row), hashes(together, row), strict=True))
@@ -77,7 +78,7 @@ def test_words_depend_only_on_the_normalized_text_and_hashes_only_on_the_word(te
 @given(ASCII)
 def test_the_kernel_normalizes_ascii_as_python_does(text):
     words = column(text).words
-    assert words.letters[: words.bounds[1, 1]].tobytes().decode() == normalize(text)
+    assert words.letters[: words.bounds[1, 1]].tobytes().decode() == fold_case(text)
 
 
 def test_hashes_are_those_that_stored_matrices_hold():
@@ -104,12 +105,12 @@ def test_plain_texts_split_as_a_regular_expression_splits_them(texts):
         kept = [word for word in words if len(word) <= 64 and word not in STOP_WORDS.split()]
         assert words_of(found, row) == kept
         start, stop = found.words.bounds[found.words.text_of[row] :][:2, 1]
-        assert found.words.letters[start:stop].tobytes().decode() == normalize(text)
+        assert found.words.letters[start:stop].tobytes().decode() == fold_case(text)
 
 
 def test_only_texts_beyond_ascii_are_normalized_in_python(monkeypatch):
     seen = []
-    monkeypatch.setattr(tokens, "normalize", lambda text: seen.append(text) or normalize(text))
+    monkeypatch.setattr(tokens, "fold_case", lambda text: seen.append(text) or fold_case(text))
     texts = column("Red", "\ufdfa " * 20, "Blue", "CAFÉ")
     assert seen == ["\ufdfa " * 20, "CAFÉ"]
     assert [len(words_of(texts, row)) for row in range(4)] == [1, 80, 1, 1]

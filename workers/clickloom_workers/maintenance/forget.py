@@ -8,7 +8,6 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import nullcontext
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,7 @@ from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.settings.families import AD_FIELDS, text_fields
 from clickloom_featurestore.settings.settings import Settings
-from clickloom_featurestore.storage.disk import Disk, clone_entries
+from clickloom_featurestore.storage.disk import Disk
 from clickloom_featurestore.storage.hash_table import ENTRY
 from clickloom_featurestore.storage.keys import hash_column, hash_fields
 from clickloom_featurestore.storage.sweep import sweep
@@ -35,8 +34,7 @@ from clickloom_workers.maintenance.snapshot import replace_state, snapshot
 from clickloom_workers.maintenance.verify import require_sound
 from clickloom_workers.pipeline.dead_letter_users import are_theirs, fingerprints
 from clickloom_workers.pipeline.retention_checkpoint import (
-    OWNERS,
-    new_checkpoint_name,
+    clone_checkpoint,
     open_entries,
     open_owners,
     user_families,
@@ -127,9 +125,7 @@ def _erase_from_checkpoint(
     """Returns their keys that it held. The rows that made those may have left the log."""
     keys = np.zeros(0, np.uint64)
     if checkpoint := writer.manifest.checkpoint:
-        folder: Path = writer.folder / new_checkpoint_name()
-        for part in ("", OWNERS):
-            clone_entries(writer.folder / checkpoint.folder / part, folder / part)
+        folder = clone_checkpoint(writer.folder, checkpoint)
         with open_owners(folder) as owners:
             keys = np.concatenate([keys, *sweep(owners, lambda c, _: np.isin(c["first"], users))])
             owners.compact()

@@ -54,7 +54,8 @@ def snapshot(project: Project, without: Collection[Path] = ()) -> Iterator[Proje
 def replace_state(project: Project, copy: Project, *, settings_changed: bool = False) -> None:
     """Each part that the copy has takes the place of the project's."""
     shutil.rmtree(copy.state / "scratch", ignore_errors=True)
-    (copy.state / "swap.lock").unlink(missing_ok=True)
+    for lock in copy.state.glob("*.lock"):
+        lock.unlink()
     swap_in(project.state, copy.state, settings_changed=settings_changed)
 
 

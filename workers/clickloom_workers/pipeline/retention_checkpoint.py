@@ -16,7 +16,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from clickloom_featurestore.counters.layout import COUNTER, CounterLayout
-from clickloom_featurestore.features.history import History, Span
+from clickloom_featurestore.features.history import History
 from clickloom_featurestore.log.manifest import RetentionCheckpoint
 from clickloom_featurestore.settings.families import USER, hashed_fields
 from clickloom_featurestore.settings.settings import Settings
@@ -58,6 +58,14 @@ def open_owners(checkpoint: Path) -> closing[Disk]:
     return open_entries(checkpoint / OWNERS, 0)
 
 
+def clone_checkpoint(log_folder: Path, checkpoint: RetentionCheckpoint) -> Path:
+    """The folder of a copy that may be changed, since no manifest names it yet."""
+    folder = log_folder / new_checkpoint_name()
+    for part in ("", OWNERS):
+        clone_entries(log_folder / checkpoint.folder / part, folder / part)
+    return folder
+
+
 def write_checkpoint(
     history: History, time_us: int, pause: Callable[[], None] = lambda: None
 ) -> RetentionCheckpoint:
@@ -72,7 +80,7 @@ def write_checkpoint(
             for span in history.spans(layout.fields, stop_us=time_us):
                 pause()
                 replay.count(span)
-                owners.write(_owner_entries(layout, span), {})
+                owners.write(owner_entries(layout, span.hashes), {})
             replay.now_us = time_us
         with open_entries(folder, settings.counters.memory.bytes) as entries:
             for dead in sweep(entries, faded(layout, time_us, history.log.manifest.newest_us)):
@@ -112,9 +120,9 @@ def faded(layout: CounterLayout, time_us: int, newest_us: int) -> IsDead:
     return is_dead
 
 
-def _owner_entries(layout: CounterLayout, span: Span) -> Array:
-    keys = layout.keys(span.hashes)[user_families(layout)]
+def owner_entries(layout: CounterLayout, hashes: Array) -> Array:
+    keys = layout.keys(hashes)[user_families(layout)]
     distinct, places = np.unique(keys, return_index=True)
     entries = np.zeros(len(distinct), ENTRY)
-    entries["key"], entries["first"] = distinct, span.hashes[USER][places % max(keys.shape[1], 1)]
+    entries["key"], entries["first"] = distinct, hashes[USER][places % max(keys.shape[1], 1)]
     return entries[distinct != 0]

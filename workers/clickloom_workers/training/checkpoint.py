@@ -118,7 +118,7 @@ def _from_checkpoint(history: History, draw: Callable[[_Checkpoint], Sample]) ->
 def _fingerprint(project: Project) -> dict[str, Any]:
     settings = project.settings
     return settings.fingerprint() | {
-        "format": [FORMAT, version("clickloom")],
+        "format": [FORMAT, version("clickloom"), project.manifest().format],
         "features": list(Selection.of(settings).names),
         "counters.prior_clicks": settings.counters.prior_clicks,
     }
