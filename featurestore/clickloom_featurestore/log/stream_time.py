@@ -53,8 +53,9 @@ def count_before_outliers(starts_us: Array, traffic: Array, settings: InputSetti
     ends_us = starts_us[np.searchsorted(totals, np.arange(totals[-1] - few, 0, -few)[:_RUNS])]
     # A stream that pauses each night may pause again. The two longest pauses may be accidents.
     slow_us = np.sort(-np.diff(ends_us))[-3]
-    latest_us = ends_us[0] + max(settings.max_gap.us, 3 * slow_us)
-    return int(np.searchsorted(starts_us[:count], latest_us, side="right"))
+    first = int(np.searchsorted(starts_us, ends_us[0]))
+    far = np.flatnonzero(np.diff(starts_us[first:count]) > max(settings.max_gap.us, 3 * slow_us))
+    return first + int(far[0]) + 1 if len(far) else count
 
 
 def _earliest_next_us(manifest: Manifest) -> int:

@@ -31,6 +31,7 @@ from tests.verify import (
 )
 
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
+START_MS = 1_772_323_200_000
 
 
 @pytest.fixture(scope="module")
@@ -258,3 +259,19 @@ def test_too_many_wrong_stamps_are_named_and_can_be_made_outliers(make_project, 
     assert any("input.max_outliers" in check.message for check in status(project)["checks"])
     rebuild(project := new_project(project.folder, {"input.max_outliers": 200}))
     assert_counters_match(project, Reference(events, project.settings))
+
+
+def spread(tag, start_hour, stop_hour, count, **fields):
+    """Evenly spaced impressions of many users."""
+    times_ms = START_MS + HOUR_MS * np.linspace(start_hour, stop_hour, count, endpoint=False)
+    shared = {"type": "impression", "ad_id": "a", "position": 1} | fields
+    return [
+        shared | {"impression_id": f"{tag}{n}", "timestamp": int(at), "user_id": f"u{n % 97}"}
+        for n, at in enumerate(times_ms)
+    ]
+
+
+def test_fall_in_traffic_with_no_gap_makes_no_outliers(make_project):
+    quiet = spread("quiet", 6, 30, 24 * 5)
+    feed(project := make_project(), spread("busy", 0, 6, 6 * 2000), quiet, spread("x", 200, 201, 2))
+    assert project.manifest().newest_us == quiet[-1]["timestamp"] * 1000
