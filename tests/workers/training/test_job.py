@@ -74,7 +74,7 @@ def test_rows_with_open_windows_are_left_out_beside_a_writer(whole, tmp_path):
     project, watermark_us = copied(whole, tmp_path / "p"), START_US + 10 * DAY_US
     with project.writer_lock(), open_pipeline(project, 1000) as pipeline:
         pipeline.close_windows(watermark_us)
-        pipeline.drain()
+        pipeline.settle()
         result = train(project)
     closed = window(whole).rows.times_us < watermark_us - project.settings.join.window.us
     assert result.published and result.rows + result.held_out_rows == closed.sum() < 21_000
