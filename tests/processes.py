@@ -33,6 +33,7 @@ _context.set_forkserver_preload(_LIBRARIES)
 
 def _main(command, folder, environment, outputs):
     gc.freeze()
+    signal.signal(signal.SIGHUP, signal.SIG_DFL)  # under nohup, the fork server ignores it
     os.chdir(folder)
     os.environ.clear()
     os.environ.update(environment)

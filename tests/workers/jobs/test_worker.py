@@ -59,9 +59,7 @@ def test_two_topics_of_unlike_partitions_give_the_reference(
 def test_closed_terminal_stops_the_worker_cleanly(broker, one_topic, start):
     topic, project = one_topic
     produce_lines(broker, impressions(topic, range(3)))
-    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     worker = start(project.folder, "worker")
-    signal.signal(signal.SIGHUP, inherited)
     wait_until(lambda: project.manifest().event_counts.impressions == 3)
     worker.send_signal(signal.SIGHUP)
     assert worker.wait(30) == 0
