@@ -2,9 +2,9 @@
 
 import os
 import re
-import select
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
@@ -44,7 +44,8 @@ class Child:
         self.process = subprocess.Popen(
             list(map(str, command)), env=os.environ | environment, stdout=subprocess.DEVNULL
         )
-        self._ending = os.pidfd_open(self.process.pid)
+        self._ended = threading.Event()
+        threading.Thread(target=self._await_end, daemon=True).start()
 
     def __enter__(self) -> Self:
         return self
@@ -55,7 +56,6 @@ class Child:
             self.process.wait(60)
         self.process.kill()
         self.process.wait()
-        os.close(self._ending)
 
     def wait_for(self, condition: Callable[[], object], seconds: float = 1800) -> float:
         """Returns the time since it was started."""
@@ -91,7 +91,13 @@ class Child:
         self._peak_kib = max(self._peak_kib, resident_kib)
         if self._manifest and self._manifest.exists():
             self._commits_s.add(self._manifest.stat().st_mtime)
-        return not select.select([self._ending], [], [], _SAMPLE_S)[0]
+        return not self._ended.wait(_SAMPLE_S)
+
+    def _await_end(self) -> None:
+        """Leave the process unreaped, so that `finish` can have its CPU time."""
+        with suppress(ChildProcessError):  # leaving the block has reaped it
+            os.waitid(os.P_PID, self.process.pid, os.WEXITED | os.WNOWAIT)
+        self._ended.set()
 
 
 def started(folder: Path, *arguments: object, **environment: str) -> Child:
