@@ -8,8 +8,9 @@ from clickloom_models.click.ftrl import fit_ftrl
 from clickloom_models.metrics import log_loss
 
 
+@pytest.mark.filterwarnings("error::FutureWarning")
 @pytest.mark.parametrize("l1", [2.0, 40.0])
-def test_weights_agree_with_liblinear_in_held_out_loss_and_sparsity(l1):
+def test_weights_agree_with_scikit_learn_in_held_out_loss_and_sparsity(l1):
     random = np.random.default_rng(0)
     codes, terms, fit = random.integers(0, 8, (30_000, 20), np.uint8), np.arange(20), 20_000
     truth = random.normal(0, 0.5, (20, 8)) * (terms < 8)[:, None]
@@ -20,7 +21,7 @@ def test_weights_agree_with_liblinear_in_held_out_loss_and_sparsity(l1):
 
     ours = fit_ftrl(codes[:fit], labels, weights, offsets, rate=0.1, l1=l1, passes=5)
     matrix = OneHotEncoder().fit_transform(codes)
-    theirs = LogisticRegression(C=1 / l1, l1_ratio=1, solver="liblinear", intercept_scaling=100)
+    theirs = LogisticRegression(alpha=l1, l1_ratio=1, solver="saga", random_state=0)
     theirs.fit(matrix[:fit], labels, sample_weight=weights)
 
     our_loss = log_loss(clicked[fit:], expit(base + ours[terms, codes[fit:]].sum(axis=1)))
