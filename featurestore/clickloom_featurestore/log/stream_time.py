@@ -9,12 +9,14 @@ import time
 from typing import Self
 
 import numpy as np
+import polars as pl
 
 from clickloom_featurestore.log.manifest import CLICKS, END_OF_TIME_US, IMPRESSIONS, Manifest
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.settings.input import InputSettings
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_featurestore.storage.keys import hash_column
+from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
 
 HOUR_US = 3_600_000_000
@@ -23,11 +25,12 @@ _ONE_IN = 50  # outliers are at most one impression in this many
 _RUNS = 1000
 _RECOUNT_IMPRESSIONS = 100_000
 _ONE_USER_SHARE = 10  # an hour in which only one user is seen counts for a tenth of its traffic
+_COUNTABLE_REQUESTS = 32  # with more bits set than this, too many requests share one
 _KEPT_HOURS = 1000  # on each side of the stream's time
 # An hour's impressions: how many, the newest one's time, that of the newest click on any, and the
-# lowest and highest hash of their users.
+# lowest and highest hash of their users. Each of their requests sets one bit of `requests`.
 _TIMES = [(name, "<i8") for name in ("hour", "traffic", "shown_us", "clicked_us")]
-_HOUR = np.dtype([*_TIMES, ("low_user", "<u8"), ("high_user", "<u8")])
+_HOUR = np.dtype([*_TIMES, ("low_user", "<u8"), ("high_user", "<u8"), ("requests", "<u8")])
 
 
 def latest_believable_us() -> int:
@@ -68,6 +71,18 @@ def _earliest_next_us(manifest: Manifest) -> int:
     return 0 if is_whole and is_small else manifest.newest_us
 
 
+def _weighed_traffic(hours: Array) -> Array:
+    """Discount the hours of one user or of a few long pages, unless the stream is like that."""
+    traffic, requests = hours["traffic"], np.bitwise_count(hours["requests"]).astype(np.int64)
+    is_long = (requests <= _COUNTABLE_REQUESTS) & (traffic > _TOP_POSITIONS * requests)
+    if 2 * is_long.sum() < len(hours):  # else its rows may merely share coarse timestamps
+        traffic = np.where(is_long, _TOP_POSITIONS * requests, traffic)
+    is_one_user = (hours["low_user"] == hours["high_user"]) & (hours["low_user"] != 0)
+    if 2 * traffic[is_one_user].sum() < traffic.sum():
+        traffic = np.where(is_one_user, -(-traffic // _ONE_USER_SHARE), traffic)
+    return traffic
+
+
 class StreamClock:
     """Knows the log's traffic by the hour. The writer tells it of each row that it adds."""
 
@@ -81,11 +96,9 @@ class StreamClock:
         """Afresh, from every row."""
         clock = cls(Manifest(), settings)
         for segment in log.manifest.table(IMPRESSIONS).segments:
-            rows = (
-                log.scan(IMPRESSIONS, [segment]).select("time_us", "position", "user_id").collect()
-            )
-            times_us, positions, users = rows
-            clock.add_impressions(times_us.to_numpy(), positions.to_numpy(), hash_column(users))
+            columns = "time_us", "position", "request_id", "user_id"
+            rows = log.scan(IMPRESSIONS, [segment]).select(columns).collect()
+            clock.add_impressions(rows, hash_column(rows["user_id"]))
         for rows in log.batches(CLICKS, 0, 1 << 20):
             clock.add_clicks(rows["time_us"].to_numpy(), rows["click_us"].to_numpy())
         clock._take_time(max(log.manifest.start_us, 0))
@@ -97,8 +110,13 @@ class StreamClock:
         self._hours = self._hours[max(now - _KEPT_HOURS, 0) : now + _KEPT_HOURS]
         return self._hours.tobytes()
 
-    def add_impressions(self, times_us: Array, positions: Array, users: Array) -> None:
-        rows = self._rows(times_us)
+    def add_impressions(self, shown: pl.DataFrame, users: Array) -> None:
+        """`users` are hashes. A request with no id goes by its time."""
+        times_us, positions = shown["time_us"].to_numpy(), shown["position"].to_numpy()
+        rows, requests = self._rows(times_us), hash_column(shown["request_id"])
+        names = np.where(requests, requests, times_us.astype(np.uint64))
+        bits = combine_each(np.ones_like(names), names) % 64
+        np.bitwise_or.at(self._hours["requests"], rows, 1 << bits)
         np.add.at(self._hours["traffic"], rows, (positions <= _TOP_POSITIONS).astype(np.int64))
         np.minimum.at(self._hours["low_user"], rows, users)
         np.maximum.at(self._hours["high_user"], rows, users)
@@ -113,10 +131,7 @@ class StreamClock:
         self._take_time(_earliest_next_us(manifest))
 
     def _take_time(self, earliest_us: int, *, is_fixed: bool = False) -> None:
-        hours, traffic = self._hours, self._hours["traffic"]
-        is_one_user = (hours["low_user"] == hours["high_user"]) & (hours["low_user"] != 0)
-        if 2 * traffic[is_one_user].sum() < traffic.sum():
-            traffic = np.where(is_one_user, -(-traffic // _ONE_USER_SHARE), traffic)
+        hours, traffic = self._hours, _weighed_traffic(self._hours)
         starts_us = hours["hour"] * HOUR_US
         count = 0 if is_fixed else count_before_outliers(starts_us, traffic, self._settings)
         past = hours[: max(count, np.searchsorted(hours["shown_us"], earliest_us, side="right"))]

@@ -4,7 +4,7 @@ import json
 import random
 import shutil
 import time
-from itertools import groupby
+from itertools import batched, groupby
 
 import numpy as np
 import polars as pl
@@ -275,3 +275,26 @@ def test_fall_in_traffic_with_no_gap_makes_no_outliers(make_project):
     quiet = spread("quiet", 6, 30, 24 * 5)
     feed(project := make_project(), spread("busy", 0, 6, 6 * 2000), quiet, spread("x", 200, 201, 2))
     assert project.manifest().newest_us == quiet[-1]["timestamp"] * 1000
+
+
+@pytest.mark.parametrize("request_id", ["long", None])
+@pytest.mark.parametrize("batch", [120, 7])
+def test_one_request_that_repeats_positions_is_an_outlier_in_any_batches(
+    make_project, request_id, batch
+):
+    usual, page = spread("usual", 0, 48, 6000), spread("x", 4800, 4800, 120, request_id=request_id)
+    page = [
+        each | {"ad_id": f"a{n}", "position": n % 4 + 1, "user_id": None}
+        for n, each in enumerate(page)
+    ]
+    feed(project := make_project(), usual, *batched(page, batch, strict=False))
+    assert project.manifest().event_counts.impressions == 6120
+    assert project.manifest().newest_us == usual[-1]["timestamp"] * 1000
+    rebuild(project)
+    assert project.manifest().newest_us == usual[-1]["timestamp"] * 1000
+
+
+def test_rows_stamped_by_the_day_are_not_taken_for_one_request(make_project):
+    days = [spread(f"{day}-", 24 * day, 24 * day, 150) for day in (*range(60), 90)]
+    feed(project := make_project(), [each for day in days for each in day])
+    assert project.manifest().newest_us == days[-1][0]["timestamp"] * 1000

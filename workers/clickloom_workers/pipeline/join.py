@@ -89,9 +89,9 @@ class Join:
         shown = rows_of(shown, np.flatnonzero(kept))
         hashes = hash_fields(shown, self._fields)
         log, before_us = self._writer.log, self._shown_us
-        is_new = entered.ids != 0
-        times_us, positions = (events[name].to_numpy()[is_new] for name in ("time_us", "position"))
-        self.clock.add_impressions(times_us, positions, hashes[USER][is_new[kept]])
+        is_new = ~is_ad[kept]
+        new = shown if is_new.all() else shown.filter(is_new)
+        self.clock.add_impressions(new, hashes[USER][is_new])
         self.clock.add_clicks(
             *(entered.clicks[name].to_numpy() for name in ("time_us", "click_us"))
         )
@@ -102,7 +102,7 @@ class Join:
         self._shown_us, self._waiting_us = after_us, self.clock.waiting_us
         shown, changes, changed = self._catalogue.resolve(shown, hashes, log, before_us, after_us)
         if is_ad.any():
-            shown, hashes = shown.filter(~is_ad[kept]), np.compress(~is_ad[kept], hashes, axis=1)
+            shown, hashes = shown.filter(is_new), np.compress(is_new, hashes, axis=1)
         rest = {
             CATALOGUE: changes,
             UNJOINED: entered.unjoined,
