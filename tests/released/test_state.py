@@ -10,12 +10,15 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from clickloom_featurestore.embedding.matrix import MatrixReader
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.damage import DamageError
 from clickloom_workers.events.messages import MessageDecoder
+from clickloom_workers.jobs.export import export
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.lookup import lookup
 from clickloom_workers.jobs.migrate import migrate_project
@@ -164,3 +167,24 @@ def test_its_truncated_snapshot_is_named_and_mended(project):
     assert [fault.path for fault in verify(project)] == [path]
     rebuild(project)
     assert not verify(project) and len(MatrixReader(project.matrix).current())
+
+
+@pytest.mark.parametrize("column", ["impression_id", "query"])
+def test_its_log_file_with_a_zeroed_page_is_named_and_never_passed_on(project, column, tmp_path):
+    path = max(project.log.glob("impressions-*"))
+    metadata = pq.read_metadata(path)
+    chunk = metadata.row_group(0).column(metadata.schema.names.index(column))
+    with path.open("r+b") as file:
+        file.seek(chunk.data_page_offset)
+        file.write(bytes(64))
+    assert [fault.path for fault in verify(project)] == [path]
+    for command in (
+        lambda: backup(project, tmp_path / "backup"),
+        lambda: migrate_project(project),
+        lambda: export(project, tmp_path / "rows.parquet"),
+    ):
+        with pytest.raises(DamageError, match=path.name):
+            command()
+    rebuild(project, allow_loss=True)
+    ingest(project, [events := project.folder / "events.jsonl"])
+    assert_counters_match(project, Reference(read_events(events), project.settings))

@@ -5,6 +5,7 @@ Its normal form kept curly apostrophes, invisible characters and the dot of a ca
 
 import unicodedata
 from collections.abc import Iterator
+from dataclasses import replace
 
 import polars as pl
 
@@ -30,7 +31,10 @@ def rows_with_changed_queries(log: Log) -> Iterator[pl.DataFrame]:
 
 
 def has_changed_queries(log: Log) -> bool:
-    return next(rows_with_changed_queries(log), None) is not None
+    try:  # a reader asks this as it starts, and should not wait for every column to be checked
+        return next(rows_with_changed_queries(replace(log, checks_content=False)), None) is not None
+    except pl.exceptions.PolarsError, pl.exceptions.PanicException:
+        return next(rows_with_changed_queries(log), None) is not None  # names the damaged file
 
 
 def require_current_keys(log: Log) -> None:

@@ -2,13 +2,14 @@
 
 import os
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import msgspec
 
 from clickloom_featurestore.storage.atomic_files import STORED_NAMES, read_record, write_record
-from clickloom_featurestore.storage.checksums import check_file
+from clickloom_featurestore.storage.checksums import check_file, file_version
 from clickloom_featurestore.storage.damage import (
     REBUILD,
     RESTORE,
@@ -21,6 +22,7 @@ FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 READERS_LOCK = "readers.lock"  # while anyone shares it, no file of the log is deleted
 END_OF_TIME_US = 1 << 62
+_DECODED_ROWS = 1 << 12
 
 IMPRESSIONS = "impressions"
 CLICKS = "clicks"  # those that joined; `time_us` and `id` are their impression's
@@ -72,6 +74,24 @@ class Segment(msgspec.Struct, frozen=True, array_like=True):
             with path.open("rb") as file:
                 if os.pread(file.fileno(), 4, max(size - 4, 0)) != b"PAR1":
                     raise noted(path, "it does not end as a Parquet file does", remedy)
+                if content and not _decodes(path, file_version(os.fstat(file.fileno()))):
+                    raise noted(path, "its rows cannot be decoded", remedy)
+
+
+@lru_cache(maxsize=1 << 14)
+def _decodes(path: Path, version: tuple[int, ...]) -> bool:
+    """Whether every column can be read: all that can be checked of a file with no checksum."""
+    import pyarrow.parquet as pq
+
+    try:
+        with pq.ParquetFile(path, pre_buffer=False) as file:
+            rows = 0
+            for batch in file.iter_batches(_DECODED_ROWS, use_threads=False):
+                batch.validate(full=True)
+                rows += len(batch)
+            return bool(rows == file.metadata.num_rows)
+    except OSError, ValueError, NotImplementedError:
+        return False
 
 
 class Table(msgspec.Struct, frozen=True):
