@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from clickloom_featurestore.embedding.matrix import MatrixReader
+from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
 from clickloom_featurestore.storage.damage import DamageError
@@ -146,7 +147,18 @@ def test_state_that_an_outlier_spoiled_is_mended(mend, tmp_path):
     project = unpacked("format-1-spoiled", tmp_path)
     *events, _, _ = read_events(tmp_path / "events.jsonl")
     assert lookup(project, {"ad_id": events[-1]["ad_id"]}).features["ad_impressions"] < 0.01
+    stale = {
+        "start_us": 0,
+        "stop_us": 1 << 61,
+        "impressions": 2,
+        "clicks": 0,
+        "expected_clicks": 30,
+    }
+    labels = json.loads((path := project.state / "labels.json").read_text())
+    path.write_text(json.dumps(labels | {"unlabelled": [stale]}))
+    assert read_labels(project).outage
     mend(project)
+    assert not read_labels(project).outage
     assert_counters_match(project, reference := Reference(events, project.settings))
     assert MatrixReader(project.matrix).trained_until_us <= reference.newest_us
     if mend is rebuild:

@@ -3,6 +3,7 @@ import pytest
 
 from clickloom_featurestore.features.online import OnlineReader
 from clickloom_featurestore.features.selection import Selection
+from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.registry.registry import Registry
 from clickloom_models.embedding.similarity import SIMILARITY_FEATURES
 from clickloom_models.errors import ClickloomError
@@ -11,6 +12,7 @@ from clickloom_workers.maintenance.rebuild import rebuild
 from clickloom_workers.training.job import train
 from tests.conftest import new_project, wait_until, write_lines
 from tests.reference import Reference, time_us
+from tests.traffic import spread
 from tests.verify import assert_counters_match, assert_log_matches, logged_impressions
 from tests.workers.maintenance.checks import assert_retained_history_matches
 from tests.workers.maintenance.conftest import RETAINED, TIGHT, copy_of
@@ -112,3 +114,32 @@ def test_running_reader_does_not_go_on_with_a_model_that_nothing_replaced(
     project = new_project(project.folder, {"train.min_clicks": 10**9})
     assert "Too little data" in rebuild(project, embedding=True).model
     wait_until(lambda: np.isnan(predicted()))
+
+
+def clicked_days(folder):
+    """Three files, in which every tenth impression is clicked."""
+    for day in range(3):
+        rows = spread(f"{day}-", 24 * day, 24 * day + 24, 5000)
+        clicks = [each | {"type": "click"} for each in rows[::10]]
+        yield write_lines(folder / f"{day}.jsonl", rows + clicks)
+
+
+def test_outage_of_rows_that_prove_to_be_outliers_ends(make_project, tmp_path):
+    wrong = write_lines(tmp_path / "wrong.jsonl", spread("x", 4800, 4801, 300))
+    ingest(project := make_project(), [*clicked_days(tmp_path), wrong])
+    assert read_labels(project).outage
+    rebuild(project := new_project(project.folder, {"input.max_outliers": 1000}))
+    labels = read_labels(project)
+    assert (labels.closed_us, labels.unlabelled) == (project.manifest().newest_us + 1, ())
+
+
+def test_rows_whose_clicks_were_lost_become_unlabelled(make_project, tmp_path):
+    project, files = make_project(), []
+    for path in clicked_days(tmp_path):
+        ingest(project, [path])
+        files.append(set(project.log.glob("clicks-*")))
+    for path in files[1] - files[0]:
+        path.unlink()
+    rebuild(project, allow_loss=True)
+    (outage,) = read_labels(project).unlabelled
+    assert outage.impressions == pytest.approx(5000, rel=0.02)

@@ -23,6 +23,7 @@ from clickloom_workers.simulator.output import write_events
 from tests.conftest import clickloom, new_project, read_events, write_lines
 from tests.infra.topics import kafka_settings, produce_lines
 from tests.reference import Reference, time_us
+from tests.traffic import spread
 from tests.verify import (
     assert_counters_match,
     assert_history_matches,
@@ -31,7 +32,6 @@ from tests.verify import (
 )
 
 HOUR_MS, DAY_MS = 3_600_000, 86_400_000
-START_MS = 1_772_323_200_000
 
 
 @pytest.fixture(scope="module")
@@ -259,16 +259,6 @@ def test_too_many_wrong_stamps_are_named_and_can_be_made_outliers(make_project, 
     assert any("input.max_outliers" in check.message for check in status(project)["checks"])
     rebuild(project := new_project(project.folder, {"input.max_outliers": 200}))
     assert_counters_match(project, Reference(events, project.settings))
-
-
-def spread(tag, start_hour, stop_hour, count, **fields):
-    """Evenly spaced impressions of many users."""
-    times_ms = START_MS + HOUR_MS * np.linspace(start_hour, stop_hour, count, endpoint=False)
-    shared = {"type": "impression", "ad_id": "a", "position": 1} | fields
-    return [
-        shared | {"impression_id": f"{tag}{n}", "timestamp": int(at), "user_id": f"u{n % 97}"}
-        for n, at in enumerate(times_ms)
-    ]
 
 
 def test_fall_in_traffic_with_no_gap_makes_no_outliers(make_project):

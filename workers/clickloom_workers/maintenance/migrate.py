@@ -45,6 +45,7 @@ from clickloom_featurestore.storage.sweep import ranges
 from clickloom_models.coec import count
 from clickloom_models.jit import Array, kernel
 from clickloom_workers.maintenance.snapshot import replace_state, snapshot
+from clickloom_workers.pipeline.click_outages import relabelled
 from clickloom_workers.pipeline.embed import Embed
 from clickloom_workers.pipeline.join import LEARNED_UNTIL_US
 from clickloom_workers.pipeline.join_state import unjoined
@@ -111,9 +112,10 @@ def migrate_log(project: Project, writer: LogWriter) -> None:
             store.advance(
                 {LEARNED_UNTIL_US: writer.manifest.newest_us}
             )  # it has learned any outliers
-    clock, labels = StreamClock.of_log(writer.log, project.settings), read_labels(project)
-    labels = replace(labels, closed_us=min(labels.closed_us, clock.time_us + 1))
-    writer.amend(format=FORMAT_VERSION, labels=labels, hours=clock.stored())
+    clock = StreamClock.of_log(writer.log, project.settings)
+    writer.amend(newest_us=clock.time_us, hours=clock.stored())
+    labels = relabelled(writer.log, project.settings, read_labels(project).closed_us)
+    writer.amend(format=FORMAT_VERSION, labels=labels)
     writer.commit(rows, EventCounts(), clock.time_us, {})
     for replaced in (*project.state.glob("*/filter"), project.state / FORMAT_1_FILE):
         replaced.unlink(missing_ok=True)

@@ -37,7 +37,7 @@ from clickloom_workers.maintenance.repair import (
 )
 from clickloom_workers.maintenance.snapshot import replace_state, snapshot
 from clickloom_workers.maintenance.verify import RECORDS, verify
-from clickloom_workers.pipeline.click_outages import LabelWatch
+from clickloom_workers.pipeline.click_outages import LabelWatch, relabelled
 from clickloom_workers.pipeline.embed import Embed
 from clickloom_workers.pipeline.recount import recount
 from clickloom_workers.pipeline.retention_checkpoint import (
@@ -107,10 +107,9 @@ def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: OnP
             else None
         )
         migrate_log(copy, writer)
-        clock, labels = StreamClock.of_log(writer.log, settings), writer.manifest.labels
+        clock = StreamClock.of_log(writer.log, settings)
         time_us = max(clock.time_us, old.start_us)
-        labels = replace(labels, closed_us=min(labels.closed_us, time_us + 1))
-        writer.amend(newest_us=time_us, hours=clock.stored(), labels=labels)
+        writer.amend(newest_us=time_us, hours=clock.stored())
         if old.checkpoint and writer.manifest.checkpoint:
             families = old.checkpoint.families | family_fingerprints(settings)
             writer.amend(checkpoint=replace(writer.manifest.checkpoint, families=families))
@@ -119,6 +118,7 @@ def _rebuild_log(copy: Project, old: Manifest, embedding: bool, on_progress: OnP
             writer.amend(checkpoint=replace(checkpoint, ends=old.checkpoint.ends))
         if fingerprint["attributes"] != old.fingerprint["attributes"]:
             writer.rewrite(IMPRESSIONS, lambda _: True, pl.LazyFrame.collect)  # with new columns
+        writer.amend(labels=relabelled(writer.log, settings, writer.manifest.labels.closed_us))
         writer.flush()
         # A matrix that has learned from an outlier has left later rows with no similarities.
         embedding |= any(each.trained_until_us > time_us for each in stored_snapshots(copy.matrix))

@@ -170,3 +170,8 @@ class LabelWatch:
         both = both.filter(pl.col("minute") >= log.manifest.start_us // MINUTE_US)
         self._minutes = both.group_by("minute").sum().sort("minute").collect(engine="streaming")
         self._counted = stops
+
+
+def relabelled(log: Log, settings: Settings, closed_us: int) -> Labels:
+    """The labels afresh, for a log whose rows or time have changed. No open window closes."""
+    return LabelWatch(settings, Labels()).update(log, closed_us + settings.join.window.us)
