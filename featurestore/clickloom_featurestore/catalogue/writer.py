@@ -66,6 +66,20 @@ def _new_values(
     return _changes(since_us, events["ad_id"][rows], fields, values, undated)
 
 
+def _filled_from(
+    waiting: pl.DataFrame, events: pl.DataFrame, values: Array, missing: Array
+) -> pl.DataFrame:
+    """Fill `missing[field, event]` from outliers' changes, which no entry has yet."""
+    for index, name in enumerate(AD_FIELDS):
+        if missing[index].any() and (waiting["field"] == name).any():
+            asked = events.select("time_us", "ad_id", field=pl.lit(name)).filter(missing[index])
+            then = values_as_of(waiting.lazy(), asked)
+            rows = np.flatnonzero(missing[index])[then.is_not_null().to_numpy()]
+            values[index, rows] = hash_column(known := then.drop_nulls())
+            events = events.with_columns(events[name].scatter(rows, known))
+    return events
+
+
 class CatalogueWriter:
     def __init__(self, store: EntryStore, texts: TextStore) -> None:
         self.store, self._texts = store, texts
@@ -92,6 +106,7 @@ class CatalogueWriter:
             (owner_keys(USER_SALT, users), profiles.max(axis=1, initial=0) != 0),
         )
         entries, versions = self.store.table.entries.view(FIELD_ENTRY), self.store.table.versions
+        is_given = hashes[AD_PART] != 0
         outcomes, standing = observe(
             entries, versions, ad_rows, ad_of, times_us, arrivals_us, is_outlier, hashes[AD_PART]
         )
@@ -114,6 +129,10 @@ class CatalogueWriter:
                     then = values_as_of(known, asked)
                     column, values[earlier] = column.scatter(earlier, then), hash_column(then)
                 events = events.with_columns(column)
+        if (missing := is_outlier & ~is_given).any():
+            waiting = log.between(CATALOGUE, after_us + 1, END_OF_TIME_US).drop("seq").collect()
+            waiting = waiting.vstack(changes.filter(pl.col("time_us") > after_us))
+            events = _filled_from(waiting, events, hashes[AD_PART], missing)
         return Resolved(events, changes, self._images(ad_rows, user_rows))
 
     def follow(self, log: Log, before_us: int, after_us: int) -> Iterator[pl.DataFrame]:

@@ -4,7 +4,7 @@ import json
 import random
 import shutil
 import time
-from itertools import batched, groupby
+from itertools import batched, groupby, pairwise
 
 import numpy as np
 import polars as pl
@@ -288,3 +288,13 @@ def test_rows_stamped_by_the_day_are_not_taken_for_one_request(make_project):
     days = [spread(f"{day}-", 24 * day, 24 * day, 150) for day in (*range(60), 90)]
     feed(project := make_project(), [each for day in days for each in day])
     assert project.manifest().newest_us == days[-1][0]["timestamp"] * 1000
+
+
+@pytest.mark.parametrize("cuts", [(), (21,), (1, 21)])
+@pytest.mark.parametrize("earlier", [None, "old"])
+def test_first_rows_after_a_pause_complete_each_other_in_any_batches(make_project, cuts, earlier):
+    usual, later = spread("usual", 0, 5, 2000, advertiser_id=earlier), spread("later", 72, 73, 300)
+    later[0] |= {"advertiser_id": "new"}
+    feed(project := make_project(), usual, *(later[a:b] for a, b in pairwise((0, *cuts, 300))))
+    assert_log_matches(project, reference := Reference(usual + later, project.settings))
+    assert_counters_match(project, reference)
