@@ -10,12 +10,16 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from clickloom_featurestore.embedding.matrix import MatrixReader
+from clickloom_featurestore.labels import read_labels
 from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.project import Project
+from clickloom_featurestore.storage.damage import DamageError
 from clickloom_workers.events.messages import MessageDecoder
+from clickloom_workers.jobs.export import export
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.jobs.lookup import lookup
 from clickloom_workers.jobs.migrate import migrate_project
@@ -143,7 +147,18 @@ def test_state_that_an_outlier_spoiled_is_mended(mend, tmp_path):
     project = unpacked("format-1-spoiled", tmp_path)
     *events, _, _ = read_events(tmp_path / "events.jsonl")
     assert lookup(project, {"ad_id": events[-1]["ad_id"]}).features["ad_impressions"] < 0.01
+    stale = {
+        "start_us": 0,
+        "stop_us": 1 << 61,
+        "impressions": 2,
+        "clicks": 0,
+        "expected_clicks": 30,
+    }
+    labels = json.loads((path := project.state / "labels.json").read_text())
+    path.write_text(json.dumps(labels | {"unlabelled": [stale]}))
+    assert read_labels(project).outage
     mend(project)
+    assert not read_labels(project).outage
     assert_counters_match(project, reference := Reference(events, project.settings))
     assert MatrixReader(project.matrix).trained_until_us <= reference.newest_us
     if mend is rebuild:
@@ -164,3 +179,24 @@ def test_its_truncated_snapshot_is_named_and_mended(project):
     assert [fault.path for fault in verify(project)] == [path]
     rebuild(project)
     assert not verify(project) and len(MatrixReader(project.matrix).current())
+
+
+@pytest.mark.parametrize("column", ["impression_id", "query"])
+def test_its_log_file_with_a_zeroed_page_is_named_and_never_passed_on(project, column, tmp_path):
+    path = max(project.log.glob("impressions-*"))
+    metadata = pq.read_metadata(path)
+    chunk = metadata.row_group(0).column(metadata.schema.names.index(column))
+    with path.open("r+b") as file:
+        file.seek(chunk.data_page_offset)
+        file.write(bytes(64))
+    assert [fault.path for fault in verify(project)] == [path]
+    for command in (
+        lambda: backup(project, tmp_path / "backup"),
+        lambda: migrate_project(project),
+        lambda: export(project, tmp_path / "rows.parquet"),
+    ):
+        with pytest.raises(DamageError, match=path.name):
+            command()
+    rebuild(project, allow_loss=True)
+    ingest(project, [events := project.folder / "events.jsonl"])
+    assert_counters_match(project, Reference(read_events(events), project.settings))

@@ -24,7 +24,8 @@ from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Kind, rows_of
 from clickloom_workers.pipeline.join_state import JoinState, Window
 
-SHOWN_US = "shown_us"  # in the catalogue's position: it has learned the impressions up to here
+# A key of the catalogue's position: it has the fields of the impressions stamped up to this time.
+LEARNED_UNTIL_US = "shown_us"
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +68,7 @@ class Join:
         self._stores = {JOIN_REDO: join_state, CATALOGUE_REDO: catalogue}
         for table, store in self._stores.items():
             redo(store, writer.log, table)
-        self._shown_us = catalogue.position.get(SHOWN_US, self.clock.shown_us)
+        self._shown_us = catalogue.position.get(LEARNED_UNTIL_US, self.clock.shown_us)
         self._waiting_us = self._shown_us + 1  # no outlier is earlier
 
     @property
@@ -88,9 +89,9 @@ class Join:
         shown = rows_of(shown, np.flatnonzero(kept))
         hashes = hash_fields(shown, self._fields)
         log, before_us = self._writer.log, self._shown_us
-        is_new = entered.ids != 0
-        times_us, positions = (events[name].to_numpy()[is_new] for name in ("time_us", "position"))
-        self.clock.add_impressions(times_us, positions, hashes[USER][is_new[kept]])
+        is_new = ~is_ad[kept]
+        new = shown if is_new.all() else shown.filter(is_new)
+        self.clock.add_impressions(new, hashes[USER][is_new])
         self.clock.add_clicks(
             *(entered.clicks[name].to_numpy() for name in ("time_us", "click_us"))
         )
@@ -101,7 +102,7 @@ class Join:
         self._shown_us, self._waiting_us = after_us, self.clock.waiting_us
         shown, changes, changed = self._catalogue.resolve(shown, hashes, log, before_us, after_us)
         if is_ad.any():
-            shown, hashes = shown.filter(~is_ad[kept]), np.compress(~is_ad[kept], hashes, axis=1)
+            shown, hashes = shown.filter(is_new), np.compress(is_new, hashes, axis=1)
         rest = {
             CATALOGUE: changes,
             UNJOINED: entered.unjoined,
@@ -113,7 +114,7 @@ class Join:
 
     def settle(self) -> None:
         """Call after each commit, and now and then when idle."""
-        self._catalogue.store.advance({SHOWN_US: self._shown_us})
+        self._catalogue.store.advance({LEARNED_UNTIL_US: self._shown_us})
         for table, store in self._stores.items():
             store.advance(self._writer.manifest.ends(table))
             store.flush_if_due()
