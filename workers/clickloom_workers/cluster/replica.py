@@ -90,7 +90,7 @@ class ReplicaSource:
             self._offset = message.offset() + 1
             self._watermark_us = batch.watermark_us or self._watermark_us
             self._count_lost(since, position)
-            self._position = self._position.updated(position)
+            self._position = self._position.merged_with(position)
         yield self._joined(parts)
 
     def _count_lost(self, since: Position, position: Position) -> None:

@@ -5,7 +5,7 @@ import re
 from base64 import b64decode
 from collections.abc import Callable, Iterator, Sequence
 from decimal import Decimal
-from itertools import accumulate, chain
+from itertools import accumulate, chain, compress
 from typing import Any
 
 import msgspec
@@ -61,11 +61,9 @@ class JsonRecords:
             raise ValueError("decimals need their schema")
         ends = np.fromiter(map(len, texts), np.int64, len(texts)).cumsum()
         brackets = np.flatnonzero(np.frombuffer(joined, np.uint8) | 0x20 == ord("{"))  # or "["
-        is_long = np.diff(ends, prepend=0) > MAX_VALUES
-        for at in np.flatnonzero(
-            is_long | (np.diff(brackets.searchsorted(ends), prepend=0) > MAX_DEPTH)
-        ):
-            _check_limits(texts[at])
+        sizes, opened = np.diff([ends, brackets.searchsorted(ends)], prepend=0)
+        for text in compress(texts, ((sizes > MAX_VALUES) | (opened > MAX_DEPTH)).tolist()):
+            _check_limits(text)
         values = list(chain.from_iterable(map(msgspec.structs.astuple, map(self._decode, texts))))
         keys = self._keys.items()
         return {key: values[at :: len(keys)] for at, (key, wanted) in enumerate(keys) if wanted}

@@ -27,6 +27,7 @@ from clickloom_workers.kafka.position_check import PositionCheck
 from clickloom_workers.kafka.progress import ProgressTracker
 from clickloom_workers.kafka.topics import RESET
 from clickloom_workers.kafka.watermark import Partition, PartitionProgress, release_bound_us
+from clickloom_workers.runtime.logs import log_event
 
 _HELD_EVENTS = 200_000  # over all partitions; one that holds more than its share is paused
 _HELD_BYTES = 4 * BATCH_BYTES
@@ -215,7 +216,7 @@ class TopicReader:
     def _warn(self) -> None:
         for warning in set(self._decoder.warnings()) - self._warned:
             self._warned.add(warning)
-            _log.warning("%s", warning)
+            log_event("input_warning", warning, logging.WARNING)
 
     def _hold(self, topic: str, messages: list[Message], decoded: DecodedMessages) -> None:
         numbers = np.fromiter(map(Message.partition, messages), np.int64, len(messages))

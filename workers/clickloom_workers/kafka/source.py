@@ -44,7 +44,7 @@ class Position(NamedTuple):
         read = msgspec.convert(by_partition("read"), dict[Partition, Fingerprints])
         return cls(ids, by_partition("offsets"), read)
 
-    def updated(self, newer: Position) -> Position:
+    def merged_with(self, newer: Position) -> Position:
         """What is known of a topic that has been recreated since is dropped."""
         ids = self.topic_ids | newer.topic_ids
         kept = {at: o for at, o in self.offsets.items() if ids[at[0]] == self.topic_ids[at[0]]}
@@ -89,7 +89,7 @@ class KafkaSource:
             batch = self._reader.release(stop_at_end=until_caught_up)
             progress = list(self._reader.progress.values())
             reached = Position(self._topics.ids, self._reader.offsets, self._reader.fingerprints)
-            stored = self._start.updated(reached).stored()
+            stored = self._start.merged_with(reached).stored()
             if stored != self._stored:
                 batch, self._stored = replace(batch, progress={SOURCE: stored}), stored
             self._letters.send(batch.rejects, stop)

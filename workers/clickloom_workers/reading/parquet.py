@@ -135,7 +135,10 @@ def _without_bytes(column: pl.Series) -> pl.Series:
     if isinstance(column.dtype, pl.BaseExtension):
         column = column.ext.storage()
     if column.dtype in (pl.Date, pl.Datetime):  # some databases write infinity, which has no text
-        return column.set(column.cast(pl.Date).to_physical().abs() > _LAST_DAY, None)
+        return column.set(
+            (column.cast(pl.Date, strict=False).to_physical().abs() > _LAST_DAY).fill_null(True),
+            None,
+        )
     if column.dtype == pl.Struct:
         fields = map(_without_bytes, column.struct.unnest())
         return pl.DataFrame(list(fields)).to_struct(column.name)
