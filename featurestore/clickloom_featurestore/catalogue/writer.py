@@ -133,6 +133,8 @@ class CatalogueWriter:
             waiting = log.between(CATALOGUE, after_us + 1, END_OF_TIME_US).drop("seq").collect()
             waiting = waiting.vstack(changes.filter(pl.col("time_us") > after_us))
             events = _filled_from(waiting, events, hashes[AD_PART], missing)
+        given = pl.Series("given", np.packbits(is_given, axis=0, bitorder="little")[0])
+        events = events.with_columns(given)
         return Resolved(events, changes, self._images(ad_rows, user_rows))
 
     def follow(self, log: Log, before_us: int, after_us: int) -> Iterator[pl.DataFrame]:
@@ -156,6 +158,9 @@ class CatalogueWriter:
         changes = log.scan(CATALOGUE).join(crossed, "ad_id", "semi", maintain_order="left")
         shown = log.scan(IMPRESSIONS).join(crossed, "user_id", "semi", maintain_order="left")
         yield from self.replay(log, changes, shown, after_us)
+        yield from self.replay_sightings(
+            log.scan(IMPRESSIONS).join(crossed, "ad_id", "semi"), after_us
+        )
 
     def replay(
         self, log: Log, changes: pl.LazyFrame, impressions: pl.LazyFrame, shown_us: int
@@ -164,27 +169,44 @@ class CatalogueWriter:
         outliers = log.between(IMPRESSIONS, shown_us + 1, END_OF_TIME_US)
         changes = changes.join(outliers, _SIGHTING, "anti", maintain_order="left")
         for rows in changes.collect_batches(chunk_size=self._chunk):
-            ads, ad_of = np.unique(hash_column(rows["ad_id"]), return_inverse=True)
-            (places,) = self._reserve((owner_keys(AD_SALT, ads), np.ones(len(AD_FIELDS), bool)))
             is_field = rows["field"].to_numpy() == _FIELD_NAMES.to_numpy()[:, None]
             arrivals_us = rows["time_us"].to_numpy(writable=True)
             times_us = arrivals_us * ~rows["undated"].fill_null(False).to_numpy()
-            observe(
-                self.store.table.entries.view(FIELD_ENTRY),
-                self.store.table.versions,
-                places,
-                ad_of,
-                times_us,
-                arrivals_us,
-                np.zeros(len(rows), bool),
-                is_field * hash_column(rows["value"]),
-            )
-            yield self._images(places)
+            values = is_field * hash_column(rows["value"])
+            yield self._learn(*self._ad_entries(rows), times_us, arrivals_us, values)
         fields = hashed_fields(tuple(log.manifest.fingerprint["attributes"]))
         for rows in impressions.collect_batches(chunk_size=self._chunk):
             hashes = hash_fields(rows, fields)
             hashes[AD] = 0
             yield self.resolve(rows, hashes, log, shown_us, shown_us).redo
+
+    def replay_sightings(self, impressions: pl.LazyFrame, shown_us: int) -> Iterator[pl.DataFrame]:
+        """After `replay`, learn when each ad's values were last seen. Yields after-images.
+
+        A change has only the first sighting, so a late row would override a newer value.
+        """
+        seen = impressions.filter(pl.col("time_us") <= shown_us, pl.col("given") > 0)
+        seen = seen.select("time_us", "given", "ad_id", *AD_FIELDS)
+        for rows in seen.collect_batches(chunk_size=self._chunk):
+            places, ad_of = self._ad_entries(rows)
+            values, times_us = hash_fields(rows, AD_FIELDS), rows["time_us"].to_numpy(writable=True)
+            given = rows["given"].to_numpy()[None]
+            values *= np.unpackbits(given, axis=0, count=len(AD_FIELDS), bitorder="little")
+            values *= values == self.store.table.entries.view(FIELD_ENTRY)["value"][places[ad_of].T]
+            yield self._learn(places, ad_of, times_us, times_us, values)
+
+    def _ad_entries(self, rows: pl.DataFrame) -> tuple[Array, Array]:
+        """The entries as [ad, field], and each row's ad."""
+        ads, ad_of = np.unique(hash_column(rows["ad_id"]), return_inverse=True)
+        return self._reserve((owner_keys(AD_SALT, ads), np.ones(len(AD_FIELDS), bool)))[0], ad_of
+
+    def _learn(
+        self, places: Array, ad_of: Array, times_us: Array, arrivals_us: Array, values: Array
+    ) -> pl.DataFrame:
+        entries, versions = self.store.table.entries.view(FIELD_ENTRY), self.store.table.versions
+        is_outlier = np.zeros(len(ad_of), bool)
+        observe(entries, versions, places, ad_of, times_us, arrivals_us, is_outlier, values)
+        return self._images(places)
 
     def _clear(self, keys: Array) -> pl.DataFrame:
         self.store.reserve(keys, np.full(len(keys), ANY_SLOT, np.uint8))  # brings them from disk

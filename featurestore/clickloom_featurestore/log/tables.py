@@ -54,6 +54,7 @@ def schemas(attributes: tuple[str, ...]) -> dict[str, pl.Schema]:
         "id": pl.UInt64,
         "position": pl.Int32,
         **dict.fromkeys(text_fields(attributes), pl.String),
+        "given": pl.UInt8,  # a bit for each ad field that it came with; null in format 1
         **dict.fromkeys(SIMILARITY_FEATURES, pl.Float32),
     }
     return {

@@ -185,8 +185,10 @@ class LogWriter:
             part.check(self.folder)
         files = (pq.ParquetFile(self.folder / part.file, pre_buffer=False) for part in parts)
         rows = [file.read(use_threads=False) for file in files]
-        # Files of different writers name the type of text differently.
-        alike = pa.concat_tables(each.cast(rows[-1].schema) for each in rows)
+        # Files of different writers name the type of text differently, and older ones lack columns.
+        types = {field.name: field for each in rows for field in each.schema}
+        cast = (each.cast(pa.schema(map(types.get, each.column_names))) for each in rows)
+        alike = pa.concat_tables(cast, promote_options="default")
         segment = self._write_arrow(table, alike, parts[0].merges + 1, alike.nbytes)
         sync(self.folder / segment.file)
         return segment

@@ -1,5 +1,6 @@
 import json
 import math
+import shutil
 from itertools import permutations
 
 import polars as pl
@@ -12,6 +13,7 @@ from clickloom_featurestore.log.reader import open_log
 from clickloom_featurestore.log.tables import CATALOGUE
 from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.ingest import ingest
+from clickloom_workers.maintenance.rebuild import rebuild
 from clickloom_workers.pipeline.pipeline import open_pipeline
 from tests.conftest import write_lines
 from tests.verify import logged_impressions
@@ -231,3 +233,14 @@ def test_undated_change_holds_from_its_arrival(make_project, together):
     assert logged_impressions(project)["advertiser_id"].to_list() == ["v1", "v1", "v2"]
     assert [advertiser_at(project, seconds) for seconds in (5, 20, 21)] == ["v1", "v1", "v2"]
     assert feature(project, "advertiser_impressions", ad_id="a") == 1
+
+
+@pytest.mark.parametrize(("repeated", "expected"), [("v1", "v1"), (None, "v2")])
+def test_rebuilt_catalogue_knows_when_a_value_was_last_given(make_project, repeated, expected):
+    project = make_project()
+    first = shown(10, impression_id="10", advertiser_id="v1")
+    feed(project, [first, shown(30, impression_id="30", advertiser_id=repeated)])
+    shutil.rmtree(project.catalogue)
+    rebuild(project)
+    feed(project, [ad(20, advertiser_id="v2")], [shown(40, impression_id="40")])
+    assert logged_impressions(project)["advertiser_id"][-1] == expected

@@ -298,3 +298,10 @@ def test_first_rows_after_a_pause_complete_each_other_in_any_batches(make_projec
     feed(project := make_project(), usual, *(later[a:b] for a, b in pairwise((0, *cuts, 300))))
     assert_log_matches(project, reference := Reference(usual + later, project.settings))
     assert_counters_match(project, reference)
+
+
+def test_time_that_goes_back_keeps_when_a_value_was_last_given(make_project):
+    outlier, early = spread("x", 4800, 4801, 1), spread("early", 0, 2, 10, advertiser_id="right")
+    others, late = spread("b", 0, 2, 500, ad_id="b"), spread("late", 1, 2, 1, advertiser_id="old")
+    feed(project := make_project(), outlier, early, others, late, spread("bare", 3, 4, 1))
+    assert logged_impressions(project)["advertiser_id"][-1] == "right"

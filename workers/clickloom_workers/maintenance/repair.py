@@ -118,6 +118,7 @@ def derive_catalogue(project: Project, writer: LogWriter, shown_us: int, ads_los
             texts.put(pl.Series(dtype=pl.String), log.manifest.table(CATALOGUE).stop)
         catalogue, ads = CatalogueWriter(store, texts), log.scan(CATALOGUE).filter(is_new)
         deque(catalogue.replay(log, ads, log.scan(IMPRESSIONS), shown_us), maxlen=0)
+        deque(catalogue.replay_sightings(log.scan(IMPRESSIONS).filter(is_new), shown_us), maxlen=0)
         if ads_lost:  # the impressions still hold the ads' fields, so those are logged again
             for rows in log.batches(IMPRESSIONS, 0, len(store.table.entries) // 128):
                 hashes = hash_fields(rows, hashed_fields(project.settings.attributes))
