@@ -9,7 +9,7 @@ from clickloom_models.jit import Array, inline_kernel, kernel
 # The slot is the field. The value is known to hold from `since_s` on. That is when it was first
 # seen, unless it has varied.
 FIELD_ENTRY = entry_dtype(("time_us", "<i8"), ("value", "<u8"), ("since_s", "<u4"))
-_VARIED, _UNDATED = 1, 2  # in `spare`: another value has been seen; `time_us` is an arrival
+_VARIED, UNDATED = 1, 2  # in `spare`: another value has been seen; `time_us` is an arrival
 AD_SALT, USER_SALT = np.uint64(0xAD), np.uint64(0x05E2)
 # What `observe` found. A NEW value may also be OUTDATED (older than the entry) or a REVISION (an
 # undated change). A missing one is FILLED, or FILLED_FROM_LATER by an entry newer than the event.
@@ -28,7 +28,7 @@ def _whole_seconds(time_us: int) -> int:
 @inline_kernel
 def _is_revised_by(entries: Array, at: int, value: np.uint64) -> bool:
     entry = entries[at]
-    if entry.spare & _UNDATED:
+    if entry.spare & UNDATED:
         return True
     return bool(entry.time_us == 0 and entry.value != 0 and value != entry.value)
 
@@ -82,7 +82,7 @@ def observe(
                 entry.since_s = _whole_seconds(time_us)
             if time_us >= entry.time_us:
                 entry.time_us, entry.value = time_us, value
-                entry.spare = entry.spare & _VARIED | _UNDATED * revises
+                entry.spare = entry.spare & _VARIED | UNDATED * revises
             toggle_lock(versions, at)
     return outcomes, standing
 

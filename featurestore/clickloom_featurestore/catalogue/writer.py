@@ -15,6 +15,7 @@ from clickloom_featurestore.catalogue.entries import (
     NEW,
     OUTDATED,
     REVISION,
+    UNDATED,
     USER_SALT,
     observe,
     owner_keys,
@@ -23,6 +24,7 @@ from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.redo import apply_images, images_of
 from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA, IMPRESSIONS
+from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.settings.families import (
     AD,
     AD_FIELDS,
@@ -80,6 +82,29 @@ def _filled_from(
     return events
 
 
+def _newest_logged_us(log: Log, shown_us: int) -> int:
+    times = log.between(IMPRESSIONS, 0, shown_us + 1).select(pl.col("time_us").max())
+    return int(times.collect(engine="streaming").item() or 0)
+
+
+def redate_revisions(writer: LogWriter, shown_us: int) -> pl.DataFrame:
+    """Move undated changes that were dated by an outlier to just after the other logged rows.
+
+    It takes effect at the next commit. Returns their `ad_id`.
+    """
+    is_stale = pl.col("undated") & (pl.col("time_us") > shown_us + 1)
+    later = writer.log.between(CATALOGUE, shown_us + 2, END_OF_TIME_US)
+    if len(ads := later.filter(is_stale).select("ad_id").collect()):
+        newest_us = _newest_logged_us(writer.log, shown_us)
+        time_us = pl.when(is_stale).then(newest_us + (newest_us > 0)).otherwise("time_us")
+        writer.rewrite(
+            CATALOGUE,
+            lambda segment: segment.max_us > shown_us + 1,
+            lambda rows: rows.with_columns(time_us=time_us).collect(),
+        )
+    return ads
+
+
 class CatalogueWriter:
     def __init__(self, store: EntryStore, texts: TextStore) -> None:
         self.store, self._texts = store, texts
@@ -96,7 +121,8 @@ class CatalogueWriter:
         shown_us = times_us * (events["position"].to_numpy() > 0)
         is_outlier = shown_us > after_us
         # An undated change holds from just after the newest impression so far.
-        newest_us = np.maximum.accumulate(shown_us * ~is_outlier).clip(min(before_us, after_us))
+        earlier_us = before_us if before_us <= after_us else _newest_logged_us(log, after_us)
+        newest_us = np.maximum.accumulate(shown_us * ~is_outlier).clip(earlier_us)
         arrivals_us = newest_us + (newest_us > 0)
         ads, ad_of = np.unique(hashes[AD], return_inverse=True)
         users, user_of = np.unique(hashes[USER], return_inverse=True)
@@ -137,11 +163,12 @@ class CatalogueWriter:
         events = events.with_columns(given)
         return Resolved(events, changes, self._images(ad_rows, user_rows))
 
-    def follow(self, log: Log, before_us: int, after_us: int) -> Iterator[pl.DataFrame]:
+    def follow(self, writer: LogWriter, before_us: int, after_us: int) -> Iterator[pl.DataFrame]:
         """Learn the logged outliers that the stream has reached, or unlearn those it has left.
 
         The times are as in `resolve`. Yields after-images.
         """
+        log = writer.log
         crossed = log.between(IMPRESSIONS, *sorted((before_us + 1, after_us + 1)))
         if after_us > before_us:
             changes = log.between(CATALOGUE, before_us + 1, after_us + 1)
@@ -152,15 +179,14 @@ class CatalogueWriter:
                 after_us,
             )
             return
-        for rows in crossed.select("ad_id", "user_id").collect_batches(chunk_size=self._chunk):
-            for salt, owners in zip((AD_SALT, USER_SALT), rows, strict=True):
-                yield self._clear(np.unique(owner_keys(salt, hash_column(owners))))
-        changes = log.scan(CATALOGUE).join(crossed, "ad_id", "semi", maintain_order="left")
+        ads = pl.concat([crossed.select("ad_id"), redate_revisions(writer, after_us).lazy()])
+        for salt, owners in ((AD_SALT, ads), (USER_SALT, crossed.select("user_id"))):
+            for rows in owners.collect_batches(chunk_size=self._chunk):
+                yield self._clear(np.unique(owner_keys(salt, hash_column(rows.to_series()))))
+        changes = writer.log.scan(CATALOGUE).join(ads, "ad_id", "semi", maintain_order="left")
         shown = log.scan(IMPRESSIONS).join(crossed, "user_id", "semi", maintain_order="left")
-        yield from self.replay(log, changes, shown, after_us)
-        yield from self.replay_sightings(
-            log.scan(IMPRESSIONS).join(crossed, "ad_id", "semi"), after_us
-        )
+        yield from self.replay(writer.log, changes, shown, after_us)
+        yield from self.replay_sightings(log.scan(IMPRESSIONS).join(ads, "ad_id", "semi"), after_us)
 
     def replay(
         self, log: Log, changes: pl.LazyFrame, impressions: pl.LazyFrame, shown_us: int
@@ -236,7 +262,7 @@ class CatalogueWriter:
         otherwise seem to replace it.
         """
         texts = self._texts.get(entries["value"].copy())
-        fields, undated = entries["slot"].astype(np.int64), np.zeros(len(entries), bool)
+        fields, undated = entries["slot"].astype(np.int64), entries["spare"] & UNDATED > 0
         rows = _changes(entries["time_us"].copy(), ads, fields, texts, undated)
         return rows.unique(maintain_order=True)
 

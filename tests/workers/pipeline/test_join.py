@@ -15,7 +15,8 @@ from clickloom_workers.events.messages import MessageDecoder
 from clickloom_workers.jobs.ingest import ingest
 from clickloom_workers.maintenance.rebuild import rebuild
 from clickloom_workers.pipeline.pipeline import open_pipeline
-from tests.conftest import write_lines
+from tests.conftest import new_project, write_lines
+from tests.traffic import spread
 from tests.verify import logged_impressions
 
 START_MS = 1_772_359_200_000
@@ -244,3 +245,28 @@ def test_rebuilt_catalogue_knows_when_a_value_was_last_given(make_project, repea
     rebuild(project)
     feed(project, [ad(20, advertiser_id="v2")], [shown(40, impression_id="40")])
     assert logged_impressions(project)["advertiser_id"][-1] == expected
+
+
+@pytest.mark.parametrize("together", [False, True])
+def test_undated_change_does_not_wait_for_an_outlier_that_came_first(make_project, together):
+    project, rows = make_project({"counters.half_life": "none"}), spread("usual", 10, 15, 500)
+    ads, outlier = [undated("v1"), undated("v2")], spread("x", 4800, 4801, 1, ad_id="z")
+    feed(project, outlier, *([ads + rows] if together else [ads, rows]))
+    assert set(logged_impressions(project)["advertiser_id"][1:]) == {"v2"}
+    assert feature(project, "advertiser_impressions", ad_id="a") == 500
+    feed(project, [ad(86_400, advertiser_id="v3")])
+    assert [advertiser_at(project, seconds) for seconds in (0, 300 * 86_400)] == ["v2", "v3"]
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_rebuild_that_takes_the_time_back_redates_undated_changes(make_project, is_lost):
+    project = make_project({"input.max_gap": "none"})
+    rows = [undated("v1"), *spread("usual", 10, 15, 500), *spread("x", 4800, 4801, 1, ad_id="z")]
+    feed(project, rows, [undated("v2")], [ad(60, advertiser_id="v0")])
+    if is_lost:
+        shutil.rmtree(project.catalogue)
+    rebuild(project := new_project(project.folder))
+    assert [advertiser_at(project, 3600 * hours) for hours in (4, 6)] == ["v0", "v2"]
+    feed(project, [shown(7 * 3600, impression_id="1"), ad(8 * 3600, advertiser_id="v3")])
+    assert logged_impressions(project)["advertiser_id"][-1] == "v2"
+    assert advertiser_at(project, 300 * 86_400) == "v3"

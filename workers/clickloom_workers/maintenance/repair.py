@@ -9,7 +9,7 @@ import polars as pl
 from msgspec.structs import replace
 
 from clickloom_featurestore.catalogue.texts import TextStore
-from clickloom_featurestore.catalogue.writer import CatalogueWriter
+from clickloom_featurestore.catalogue.writer import CatalogueWriter, redate_revisions
 from clickloom_featurestore.log.manifest import END_OF_TIME_US, EventCounts, Manifest, Segment
 from clickloom_featurestore.log.reader import Log
 from clickloom_featurestore.log.redo import redo
@@ -105,9 +105,11 @@ def derive_join_state(project: Project, log: Log) -> None:
 
 def derive_catalogue(project: Project, writer: LogWriter, shown_us: int, ads_lost: bool) -> None:
     """If the catalogue exists, only its profiles are made again, for a new list of attributes."""
-    log, is_new = writer.log, not project.catalogue.exists()
-    if not is_new:
-        _drop_profiles(project, log)
+    if is_new := not project.catalogue.exists():
+        redate_revisions(writer, shown_us)
+    else:
+        _drop_profiles(project, writer.log)
+    log = writer.log
     with (
         EntryStore(project.catalogue, project.settings.join.table_bytes) as store,
         closing(TextStore(project.catalogue)) as texts,

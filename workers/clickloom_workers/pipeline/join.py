@@ -88,18 +88,19 @@ class Join:
         shown.replace_column(self._columns.index("id"), pl.Series("id", entered.ids))
         shown = rows_of(shown, np.flatnonzero(kept))
         hashes = hash_fields(shown, self._fields)
-        log, before_us = self._writer.log, self._shown_us
+        before_us = self._shown_us
         is_new = ~is_ad[kept]
         new = shown if is_new.all() else shown.filter(is_new)
         self.clock.add_impressions(new, hashes[USER][is_new])
         self.clock.add_clicks(
             *(entered.clicks[name].to_numpy() for name in ("time_us", "click_us"))
         )
-        self.clock.advance(log.manifest)
+        self.clock.advance(self._writer.manifest)
         after_us, images = self.clock.shown_us, []
         if not before_us <= after_us < self._waiting_us:
-            images = list(self._catalogue.follow(log, before_us, after_us))
+            images = list(self._catalogue.follow(self._writer, before_us, after_us))
         self._shown_us, self._waiting_us = after_us, self.clock.waiting_us
+        log = self._writer.log  # as `follow` left it
         shown, changes, changed = self._catalogue.resolve(shown, hashes, log, before_us, after_us)
         if is_ad.any():
             shown, hashes = shown.filter(is_new), np.compress(is_new, hashes, axis=1)
