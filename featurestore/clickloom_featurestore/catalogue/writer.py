@@ -15,6 +15,7 @@ from clickloom_featurestore.catalogue.entries import (
     NEW,
     OUTDATED,
     REVISION,
+    UNDATED,
     USER_SALT,
     observe,
     owner_keys,
@@ -23,6 +24,7 @@ from clickloom_featurestore.catalogue.texts import TextStore
 from clickloom_featurestore.log.reader import END_OF_TIME_US, Log
 from clickloom_featurestore.log.redo import apply_images, images_of
 from clickloom_featurestore.log.tables import CATALOGUE, CATALOGUE_SCHEMA, IMPRESSIONS
+from clickloom_featurestore.log.writer import LogWriter
 from clickloom_featurestore.settings.families import (
     AD,
     AD_FIELDS,
@@ -80,6 +82,29 @@ def _filled_from(
     return events
 
 
+def _newest_logged_us(log: Log, shown_us: int) -> int:
+    times = log.between(IMPRESSIONS, 0, shown_us + 1).select(pl.col("time_us").max())
+    return int(times.collect(engine="streaming").item() or 0)
+
+
+def redate_revisions(writer: LogWriter, shown_us: int) -> pl.DataFrame:
+    """Move undated changes that were dated by an outlier to just after the other logged rows.
+
+    It takes effect at the next commit. Returns their `ad_id`.
+    """
+    is_stale = pl.col("undated") & (pl.col("time_us") > shown_us + 1)
+    later = writer.log.between(CATALOGUE, shown_us + 2, END_OF_TIME_US)
+    if len(ads := later.filter(is_stale).select("ad_id").collect()):
+        newest_us = _newest_logged_us(writer.log, shown_us)
+        time_us = pl.when(is_stale).then(newest_us + (newest_us > 0)).otherwise("time_us")
+        writer.rewrite(
+            CATALOGUE,
+            lambda segment: segment.max_us > shown_us + 1,
+            lambda rows: rows.with_columns(time_us=time_us).collect(),
+        )
+    return ads
+
+
 class CatalogueWriter:
     def __init__(self, store: EntryStore, texts: TextStore) -> None:
         self.store, self._texts = store, texts
@@ -96,7 +121,8 @@ class CatalogueWriter:
         shown_us = times_us * (events["position"].to_numpy() > 0)
         is_outlier = shown_us > after_us
         # An undated change holds from just after the newest impression so far.
-        newest_us = np.maximum.accumulate(shown_us * ~is_outlier).clip(min(before_us, after_us))
+        earlier_us = before_us if before_us <= after_us else _newest_logged_us(log, after_us)
+        newest_us = np.maximum.accumulate(shown_us * ~is_outlier).clip(earlier_us)
         arrivals_us = newest_us + (newest_us > 0)
         ads, ad_of = np.unique(hashes[AD], return_inverse=True)
         users, user_of = np.unique(hashes[USER], return_inverse=True)
@@ -133,13 +159,16 @@ class CatalogueWriter:
             waiting = log.between(CATALOGUE, after_us + 1, END_OF_TIME_US).drop("seq").collect()
             waiting = waiting.vstack(changes.filter(pl.col("time_us") > after_us))
             events = _filled_from(waiting, events, hashes[AD_PART], missing)
+        given = pl.Series("given", np.packbits(is_given, axis=0, bitorder="little")[0])
+        events = events.with_columns(given)
         return Resolved(events, changes, self._images(ad_rows, user_rows))
 
-    def follow(self, log: Log, before_us: int, after_us: int) -> Iterator[pl.DataFrame]:
+    def follow(self, writer: LogWriter, before_us: int, after_us: int) -> Iterator[pl.DataFrame]:
         """Learn the logged outliers that the stream has reached, or unlearn those it has left.
 
         The times are as in `resolve`. Yields after-images.
         """
+        log = writer.log
         crossed = log.between(IMPRESSIONS, *sorted((before_us + 1, after_us + 1)))
         if after_us > before_us:
             changes = log.between(CATALOGUE, before_us + 1, after_us + 1)
@@ -150,12 +179,14 @@ class CatalogueWriter:
                 after_us,
             )
             return
-        for rows in crossed.select("ad_id", "user_id").collect_batches(chunk_size=self._chunk):
-            for salt, owners in zip((AD_SALT, USER_SALT), rows, strict=True):
-                yield self._clear(np.unique(owner_keys(salt, hash_column(owners))))
-        changes = log.scan(CATALOGUE).join(crossed, "ad_id", "semi", maintain_order="left")
+        ads = pl.concat([crossed.select("ad_id"), redate_revisions(writer, after_us).lazy()])
+        for salt, owners in ((AD_SALT, ads), (USER_SALT, crossed.select("user_id"))):
+            for rows in owners.collect_batches(chunk_size=self._chunk):
+                yield self._clear(np.unique(owner_keys(salt, hash_column(rows.to_series()))))
+        changes = writer.log.scan(CATALOGUE).join(ads, "ad_id", "semi", maintain_order="left")
         shown = log.scan(IMPRESSIONS).join(crossed, "user_id", "semi", maintain_order="left")
-        yield from self.replay(log, changes, shown, after_us)
+        yield from self.replay(writer.log, changes, shown, after_us)
+        yield from self.replay_sightings(log.scan(IMPRESSIONS).join(ads, "ad_id", "semi"), after_us)
 
     def replay(
         self, log: Log, changes: pl.LazyFrame, impressions: pl.LazyFrame, shown_us: int
@@ -164,27 +195,44 @@ class CatalogueWriter:
         outliers = log.between(IMPRESSIONS, shown_us + 1, END_OF_TIME_US)
         changes = changes.join(outliers, _SIGHTING, "anti", maintain_order="left")
         for rows in changes.collect_batches(chunk_size=self._chunk):
-            ads, ad_of = np.unique(hash_column(rows["ad_id"]), return_inverse=True)
-            (places,) = self._reserve((owner_keys(AD_SALT, ads), np.ones(len(AD_FIELDS), bool)))
             is_field = rows["field"].to_numpy() == _FIELD_NAMES.to_numpy()[:, None]
             arrivals_us = rows["time_us"].to_numpy(writable=True)
             times_us = arrivals_us * ~rows["undated"].fill_null(False).to_numpy()
-            observe(
-                self.store.table.entries.view(FIELD_ENTRY),
-                self.store.table.versions,
-                places,
-                ad_of,
-                times_us,
-                arrivals_us,
-                np.zeros(len(rows), bool),
-                is_field * hash_column(rows["value"]),
-            )
-            yield self._images(places)
+            values = is_field * hash_column(rows["value"])
+            yield self._learn(*self._ad_entries(rows), times_us, arrivals_us, values)
         fields = hashed_fields(tuple(log.manifest.fingerprint["attributes"]))
         for rows in impressions.collect_batches(chunk_size=self._chunk):
             hashes = hash_fields(rows, fields)
             hashes[AD] = 0
             yield self.resolve(rows, hashes, log, shown_us, shown_us).redo
+
+    def replay_sightings(self, impressions: pl.LazyFrame, shown_us: int) -> Iterator[pl.DataFrame]:
+        """After `replay`, learn when each ad's values were last seen. Yields after-images.
+
+        A change has only the first sighting, so a late row would override a newer value.
+        """
+        seen = impressions.filter(pl.col("time_us") <= shown_us, pl.col("given") > 0)
+        seen = seen.select("time_us", "given", "ad_id", *AD_FIELDS)
+        for rows in seen.collect_batches(chunk_size=self._chunk):
+            places, ad_of = self._ad_entries(rows)
+            values, times_us = hash_fields(rows, AD_FIELDS), rows["time_us"].to_numpy(writable=True)
+            given = rows["given"].to_numpy()[None]
+            values *= np.unpackbits(given, axis=0, count=len(AD_FIELDS), bitorder="little")
+            values *= values == self.store.table.entries.view(FIELD_ENTRY)["value"][places[ad_of].T]
+            yield self._learn(places, ad_of, times_us, times_us, values)
+
+    def _ad_entries(self, rows: pl.DataFrame) -> tuple[Array, Array]:
+        """The entries as [ad, field], and each row's ad."""
+        ads, ad_of = np.unique(hash_column(rows["ad_id"]), return_inverse=True)
+        return self._reserve((owner_keys(AD_SALT, ads), np.ones(len(AD_FIELDS), bool)))[0], ad_of
+
+    def _learn(
+        self, places: Array, ad_of: Array, times_us: Array, arrivals_us: Array, values: Array
+    ) -> pl.DataFrame:
+        entries, versions = self.store.table.entries.view(FIELD_ENTRY), self.store.table.versions
+        is_outlier = np.zeros(len(ad_of), bool)
+        observe(entries, versions, places, ad_of, times_us, arrivals_us, is_outlier, values)
+        return self._images(places)
 
     def _clear(self, keys: Array) -> pl.DataFrame:
         self.store.reserve(keys, np.full(len(keys), ANY_SLOT, np.uint8))  # brings them from disk
@@ -214,7 +262,7 @@ class CatalogueWriter:
         otherwise seem to replace it.
         """
         texts = self._texts.get(entries["value"].copy())
-        fields, undated = entries["slot"].astype(np.int64), np.zeros(len(entries), bool)
+        fields, undated = entries["slot"].astype(np.int64), entries["spare"] & UNDATED > 0
         rows = _changes(entries["time_us"].copy(), ads, fields, texts, undated)
         return rows.unique(maintain_order=True)
 
