@@ -48,7 +48,7 @@ def test_frame_that_has_grown_adds_only_its_new_rows(new, frame):
 def test_clicks_may_come_in_a_frame_of_their_own(new, frame):
     shown, clicked = frame.drop("clicked"), frame.filter("clicked")
     clicks = clicked.select("impression_id", pl.col("timestamp").dt.offset_by("5s"))
-    assert new().ingest(shown, clicks).added.clicks == len(clicked) > 0
+    assert new().ingest(shown, {"clicks": clicks}).added.clicks == len(clicked) > 0
     like_impressions = clicks.hstack(clicked.select("position", "query"))
     assert new().ingest(shown, {"clicks": like_impressions}).added.clicks == len(clicked)
 
