@@ -15,7 +15,7 @@ type Columns = Mapping[str, Column]
 
 # Records become Python objects this many at a time. They then stay in the processor's cache, and
 # decode 1.7x as fast as 16,000 at a time.
-SLICE_RECORDS = 2048
+SLICE_RECORDS = 1024
 # The column in which Avro and Protobuf give what a record's name says of its kind.
 RECORD_TYPE = "$record"
 # A proto3 position or flag that was not sent. It reads as 0, and says nothing of the record's kind.
