@@ -24,7 +24,7 @@ from clickloom_workers.events.limits import (
     MAX_TEXT_BYTES,
 )
 from clickloom_workers.events.records import RECORD_TYPE, Records
-from clickloom_workers.events.texts import coded, given, hashes
+from clickloom_workers.events.texts import NO_TEXT, coded, given, hashes
 from clickloom_workers.events.times import (
     AMBIGUOUS,
     UNREADABLE,
@@ -46,7 +46,6 @@ _FLAGS = dict.fromkeys(("true", "t", "yes", "y"), 1) | dict.fromkeys(("false", "
 _THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 _CLICK_FIELDS = ("impression_id", "request_id", "ad_id")
 _NOT_INHERITED = ("impression_id", "ad_id", "position", "clicked", *COUNTS)
-_NO_TEXT = pl.Series(dtype=pl.String)
 
 type Identify = Callable[[Array], Iterable[str]]
 
@@ -92,14 +91,14 @@ class Decoder:
 
         In a `labelled` table, an empty `clicked` means no.
         """
-        rows = self._tidied(records.rows.drop("ads"), dict(records.faults))
+        rows = self._tidied(records.rows, dict(records.faults))
         counts = records.rows["ads"].to_numpy()
         kinds = self._kinds(rows, counts, default_kind)
         queries = None
         if self._layout.needs_type:
             wanted = (kinds == _IGNORED) & rows.has("request_id") & rows.has("query")
             texts = {
-                name: rows.columns.get(name, _NO_TEXT.clear(rows.size))
+                name: rows.columns.get(name, NO_TEXT.clear(rows.size))
                 for name in ("request_id", "query")
             }
             queries = pl.DataFrame(texts).filter(wanted)
@@ -126,7 +125,7 @@ class Decoder:
         return Decoded(events, rows.faults, ignored, queries)
 
     def _tidied(self, frame: pl.DataFrame, faults: Faults) -> Rows:
-        columns = frame.to_dict()
+        columns = {column.name: column for column in frame if column.name != "ads"}
         rows = Rows(columns, columns.pop("record").to_numpy(), faults)
         rows.tidy(self._layout, self._attributes)
         for name in rows.float_ids:
@@ -316,7 +315,7 @@ class Decoder:
         names = pl.Series(identify(rows.numbers[to_name]), dtype=pl.String)
         if (ordinals := pl.Series(rows.ordinals[to_name])).sum():
             names = (names + "/" + ordinals.cast(pl.String)).zip_with(ordinals > 0, names)
-        ids = rows.columns.get("impression_id", _NO_TEXT.clear(rows.size))
+        ids = rows.columns.get("impression_id", NO_TEXT.clear(rows.size))
         rows.columns["impression_id"] = ids.clone().scatter(np.flatnonzero(to_name), names)
 
     def _events(
@@ -341,7 +340,7 @@ class Decoder:
         }
         if texts and not (kept.all() and len(source) == rows.size):
             texts = pl.DataFrame(texts)[source].to_dict()
-        nothing = _NO_TEXT.clear(len(source))
+        nothing = NO_TEXT.clear(len(source))
         for name, column in texts.items():
             foreign = is_click & (not _is_used(name, Kind.CLICK)) | is_ad & (
                 not _is_used(name, Kind.AD)

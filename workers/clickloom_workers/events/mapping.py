@@ -12,12 +12,13 @@ from clickloom_workers.events.faults import Faults
 from clickloom_workers.events.json_records import loads
 from clickloom_workers.events.layouts import Layout, Paths, normalize_name
 from clickloom_workers.events.records import Column, Columns, Parsed, Records, columns_of
-from clickloom_workers.events.texts import to_texts
+from clickloom_workers.events.texts import NO_TEXT, to_texts
 
 # How databases and data frames write a missing value in CSV. In free text, only the first is one.
 _NULLS = ("\\N", "NULL", "null", "NaN", "nan", "None", "N/A", "#N/A", "NA", "<NA>")
 _FREE_TEXT = ("query", "title", "description", "bid_term", "geo")
-_NO_ADS = pl.DataFrame(schema={"record": pl.Int64})
+
+type _Fields = dict[str, pl.Series]
 
 
 class Mapper:
@@ -27,7 +28,7 @@ class Mapper:
         self.paths_read: dict[str, dict[str, None]] = {}
 
     def map(self, slices: Iterable[Parsed]) -> Records:
-        rows, ads, faults = [_NO_ADS.with_columns(ads=pl.col("record"))], [_NO_ADS], Faults()
+        rows, ads, faults = list[_Fields](), list[_Fields](), Faults()
         for numbers, columns, own_faults in slices:
             faults |= own_faults
             level, records = _Level(columns, self._layout), np.array(numbers, np.int64)
@@ -39,10 +40,10 @@ class Mapper:
                     ad for each in np.flatnonzero(is_first).tolist() for ad in lists[each] or ()
                 ]
                 owners = records.repeat(lengths.clip(0) * is_first)
-                ads.append(pl.DataFrame({"record": owners, **self._ad_fields(path, items)}))
+                ads.append({"record": pl.Series(owners), **self._ad_fields(path, items)})
             fields = self._fields(level, self._layout.paths)
-            rows.append(pl.DataFrame({"record": records, "ads": counts, **fields}))
-        return Records(_in_order(rows), _in_order(ads), faults)
+            rows.append({"record": pl.Series(records), "ads": pl.Series(counts), **fields})
+        return Records(_joined(rows), _joined(ads), faults)
 
     def _ad_lists(self, level: _Level) -> Iterator[tuple[str, list[Any]]]:
         for path, holder, key in level.find(self._layout.paths["ads"]):
@@ -54,13 +55,13 @@ class Mapper:
                 self.paths_read.setdefault("ads", {})[path] = None
                 yield path, lists
 
-    def _ad_fields(self, path: str, items: list[Any]) -> dict[str, pl.Series]:
+    def _ad_fields(self, path: str, items: list[Any]) -> _Fields:
         fields = self._fields(_Level.within(items, self._layout), self._layout.ad_paths, f"{path}.")
         bare = to_texts([None if isinstance(each, dict | tuple) else each for each in items])
         return fields | {"ad_id": _or_else(fields.get("ad_id"), bare)}
 
-    def _fields(self, level: _Level, paths: Paths, prefix: str = "") -> dict[str, pl.Series]:
-        fields: dict[str, pl.Series] = {}
+    def _fields(self, level: _Level, paths: Paths, prefix: str = "") -> _Fields:
+        fields: _Fields = {}
         for name in paths.keys() - {"ads"}:
             for path, holder, key in level.find(paths[name]):
                 texts = to_texts(holder.columns[key], joins_lists=name in self._layout.list_fields)
@@ -142,6 +143,13 @@ def _or_else(first: pl.Series | None, other: pl.Series) -> pl.Series:
     return first.zip_with((first.str.strip_chars() != "").fill_null(False), other)
 
 
-def _in_order(frames: list[pl.DataFrame]) -> pl.DataFrame:
-    frame = frames[-1] if len(frames) < 3 else pl.concat(frames[1:], how="diagonal", rechunk=True)
+def _joined(parts: list[_Fields]) -> pl.DataFrame:
+    """In the order of the records. Making a frame of each part would cost a tenth of decoding."""
+    columns = {} if parts else dict.fromkeys(("record", "ads"), pl.Series(dtype=pl.Int64))
+    for name in dict.fromkeys(chain.from_iterable(parts)):
+        pieces = (
+            part[name] if name in part else NO_TEXT.clear(len(part["record"])) for part in parts
+        )
+        columns[name] = pl.concat(pieces, rechunk=True)
+    frame = pl.DataFrame(columns)
     return frame if frame["record"].is_sorted() else frame.sort("record", maintain_order=True)

@@ -5,6 +5,7 @@ where a column needs it.
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -20,6 +21,7 @@ from clickloom_workers.events.records import Column
 
 # Starts the JSON of an object or list that stands where text should.
 NESTED = "\0\0"
+NO_TEXT = pl.Series(dtype=pl.String)
 # Unix time in microseconds from here on cannot be taken for another unit. It is in 1973.
 LEAST_US = 10**14
 # What `survey` finds that some texts of a column may be.
@@ -40,14 +42,14 @@ def to_texts(column: Column, *, joins_lists: bool = False) -> pl.Series:
         if column.dtype in _CAST_TO_TEXT or column.dtype.is_integer():
             return column.cast(pl.String)
         column = list(column.to_numpy()) if column.dtype == pl.Float32 else column.to_list()
-    try:
-        return pl.Series(column, dtype=pl.String)
-    except TypeError, ValueError, OverflowError:
-        texts = [
-            each if each is None else str(each) if type(each) is int else _text(each, joins_lists)
-            for each in column
-        ]
-        return pl.Series(texts, dtype=pl.String)
+    with suppress(TypeError, ValueError, OverflowError):  # unless the types are mixed
+        if type(next(filter(None, column), "")) is str:
+            return pl.Series(column, dtype=pl.String)
+    texts = [
+        str(each) if type(each) is int else each if each is None else _text(each, joins_lists)
+        for each in column
+    ]
+    return pl.Series(texts, dtype=pl.String)
 
 
 def _text(value: Any, joins_lists: bool) -> str:
@@ -109,11 +111,7 @@ def given(column: pl.Series | None, rows: int) -> Array:
 
 
 def hashes(column: pl.Series | None, rows: int) -> Array:
-    return (
-        np.zeros(rows, np.uint64)
-        if column is None
-        else hash_strings(Strings.of_arrow(_arrow(column)))
-    )
+    return np.zeros(rows, np.uint64) if column is None else hash_strings(Strings.of_column(column))
 
 
 def coded(column: pl.Series | None, rows: int, code: Callable[[str], int], missing: int) -> Array:
