@@ -5,6 +5,7 @@ import secrets
 import shutil
 from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import chain, islice
 from pathlib import Path
@@ -125,16 +126,23 @@ class Disk:
             values = self._database.get(encode_keys(keys))  # type: ignore[arg-type]
         return decode_entries(keys, values)[0]  # type: ignore[arg-type]
 
-    def write(self, entries: Array, position: dict[str, int], write: Write = write_here) -> None:
-        """Replace these keys, which are nearly in order, and their log position in one step."""
+    def write(
+        self, entries: Array, position: dict[str, int], write: Write = write_here, files: int = 1
+    ) -> None:
+        """Replace these keys, which are nearly in order, and their log position in one step.
+
+        They are written as this many files, side by side.
+        """
         keys, starts = np.empty(len(entries), np.uint64), np.empty(len(entries), np.uint32)
         count = _list_keys(entries, keys, starts)
         keys, starts = keys[:count], starts[:count]
         self._filter.add(keys, self._key_count())  # it may hold too much, never too little
         text = msgspec.json.encode(position | {FLUSHES: self.flushes + 1})
         first = np.uint16(len(text)).tobytes(), POSITION_KEY + text
-        with self._ingesting() as path:
-            write(path, chain([first], _chunks(entries, keys, starts)))
+        ranges = zip(np.array_split(keys, files), np.array_split(starts, files), strict=True)
+        head, *rest = (_chunks(entries, *each) for each in ranges)
+        with self._ingesting(files) as paths, ThreadPoolExecutor(files, "flush") as threads:
+            list(threads.map(write, paths, [chain([first], head), *rest]))
         self.position, self.is_empty, self.flushes = position, False, self.flushes + 1
 
     def scan(self, first: int, most: int) -> tuple[Array, Array]:
@@ -154,7 +162,7 @@ class Disk:
     def delete(self, keys: Array) -> None:
         """The keys must rise. Their bytes stay in the files until a compaction."""
         if len(keys):
-            with self._ingesting() as path:
+            with self._ingesting(1) as (path,):
                 file = open_file(path)
                 for first in range(0, len(keys), _KEYS_AT_ONCE):
                     some = encode_keys(keys[first : first + _KEYS_AT_ONCE])
@@ -174,17 +182,18 @@ class Disk:
             self._database.close()
 
     @contextmanager
-    def _ingesting(self) -> Iterator[Path]:
-        """A path for a new file. Its name is new too, as a killed writer's child may live on."""
+    def _ingesting(self, files: int) -> Iterator[list[Path]]:
+        """Paths for new files. Their names are new too, as a killed writer's child may live on."""
         for abandoned in self._folder.glob("*.sst"):
             abandoned.unlink()
-        yield (path := self._folder / f"flush-{secrets.token_hex(6)}.sst")
+        yield (paths := [self._folder / f"flush-{secrets.token_hex(6)}.sst" for _ in range(files)])
         # RocksDB drops the file from the page cache, yet its keys are the likeliest to return.
-        shutil.copyfile(path, os.devnull)
+        for path in paths:
+            shutil.copyfile(path, os.devnull)
         options = IngestExternalFileOptions()
         options.set_move_files(True)
         with naming_damage(self.path):
-            self._database.ingest_external_file([str(path)], options)
+            self._database.ingest_external_file(list(map(str, paths)), options)
 
     def _key_count(self) -> int:
         """A key counts once for each file that holds it."""

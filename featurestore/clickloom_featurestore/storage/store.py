@@ -180,9 +180,11 @@ class EntryStore:
         if due and self._flush is None and not self._scratch:
             self.flush_in_background()
 
-    def flush_in_background(self) -> None:
-        aside = partial(write_aside, gives_way=self.has_slack)
-        self._start_flush(aside if self._dirty_keys > _MANY_KEYS else write_here)
+    def flush_in_background(self, cores: int = 1) -> None:
+        if processes := min(self._dirty_keys // (_MANY_KEYS + 1), cores):
+            self._start_flush(partial(write_aside, gives_way=self.has_slack), processes)
+        else:
+            self._start_flush()
 
     def _try_reserve(self, keys: Array, slots: Array) -> Array | None:
         stored = _NO_KEYS if self.disk.is_empty else self.disk.filter
@@ -207,14 +209,14 @@ class EntryStore:
         self._dirty_keys += dirtied
         return rows if had_room else None
 
-    def _start_flush(self, write: Write = write_here) -> None:
+    def _start_flush(self, write: Write = write_here, files: int = 1) -> None:
         self._finish_flush()
         self._flush_time, self._reservations = time.monotonic(), 0
         if self._dirty_keys or self.position != self.disk.position:
             dirty = self._taken[: hash_table.take_dirty(self.table.entries, self._taken)]
             self._dirty_keys = 0
             self._flush = self._flush_thread.submit(
-                self.disk.write, dirty, dict(self.position), write
+                self.disk.write, dirty, dict(self.position), write, files
             )
 
     def _finish_flush(self) -> None:

@@ -188,3 +188,16 @@ def test_reader_that_cannot_see_a_live_table_refuses_to_serve_stale_counts(tmp_p
 def test_table_that_cannot_be_reserved_is_refused_at_the_start(tmp_path):
     with pytest.raises(ClickloomError, match="Cannot reserve"):
         EntryStore(tmp_path / "store", MIN_TABLE_BYTES, shared=tmp_path / "absent").publish()
+
+
+def test_flush_split_over_processes_stores_every_key_and_its_position(tmp_path, monkeypatch):
+    monkeypatch.setattr("clickloom_featurestore.storage.store._MANY_KEYS", 100)
+    with open_store(tmp_path) as store:
+        add(store, KEYS[:1000])
+        store.advance({"rows": 7})
+        store.flush_in_background(cores=3)
+    assert len(list(tmp_path.rglob("*.sst"))) == 3
+    with open_store(tmp_path) as store:
+        assert store.position["rows"] == 7
+        found = store.disk.fetch(KEYS[:1000])
+    assert (sorted(found["key"]), set(found["first"])) == (sorted(KEYS[:1000]), {1})

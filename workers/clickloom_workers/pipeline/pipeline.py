@@ -8,6 +8,7 @@ Each batch takes these steps. docs/architecture.md has the recovery from a crash
 4. Count, label and embed, beside the next batch's join: counters and matrix follow the log.
 """
 
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -34,6 +35,7 @@ from clickloom_workers.pipeline.embed import Embed
 from clickloom_workers.pipeline.join import Join
 from clickloom_workers.pipeline.retention import Retention
 
+_MOST_FLUSH_PROCESSES = 4  # for one store, at the end of a run
 _SWITCH_SECONDS = 0.0005  # a thread back from a kernel waits this long for a busy interpreter
 _TRAINING_INTERVAL_SECONDS = 1.0  # each embedding update has a fixed cost, so live ones are spaced
 _MakeEmbed = Callable[[Project, ExitStack], Embed]
@@ -212,4 +214,4 @@ def open_pipeline(
         pipeline.settle()
         for store in pipeline.stores.values():  # side by side; closing each store waits for it
             store.has_slack = False
-            store.flush_in_background()
+            store.flush_in_background(min(os.process_cpu_count() or 1, _MOST_FLUSH_PROCESSES))
