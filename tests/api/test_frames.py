@@ -7,6 +7,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 from clickloom import ClickloomError
+from clickloom.frames import to_inputs
+from clickloom_workers.reading.check import check
 
 KINDS = {
     "polars": lambda rows: rows,
@@ -89,3 +91,10 @@ def test_check_prints_as_the_command_does_and_changes_nothing(new, rows):
     assert found.suggested_settings == {"input.fields.ad_id": "sku"}
     assert repr(found).startswith("frame: 300 records\n") and 'ad_id = "sku"' in repr(found)
     assert not (project.folder / "state").exists()
+
+
+def test_wide_integers_sparse_columns_and_intervals_are_read():
+    row = {"timestamp": [1772359200], "position": [1], "ad_id": [7], "clicked": [1]}
+    odd = pd.DataFrame(row).astype({"clicked": "Sparse[int]"}).assign(band=pd.cut([5], [0, 9]))
+    for frame in (odd, pl.DataFrame(row).cast({"ad_id": pl.Int128})):
+        assert check(to_inputs([frame])).clicks == 1

@@ -19,7 +19,7 @@ from clickloom_workers.reading.inputs import Input
 
 def to_arrow(frame: Any, name: str = "frame") -> pa.Table:
     if isinstance(frame, pl.DataFrame | pl.LazyFrame):
-        frame = frame.lazy().collect()
+        frame = frame.lazy().cast({pl.Int128: pl.String, pl.UInt128: pl.String}).collect()
         if objects := frame.select(pl.col(pl.Object)).columns:  # Arrow would get their addresses
             raise ClickloomError(f"{name}: {objects[0]} holds Python objects. Convert it to text.")
         return frame.to_arrow(compat_level=pl.CompatLevel.oldest())
@@ -77,6 +77,8 @@ def _from_pandas(frame: pd.DataFrame, name: str) -> pa.Table:
 
 
 def _from_series(column: pd.Series, name: str) -> pa.Array:
+    if isinstance(column.dtype, pd.SparseDtype | pd.CategoricalDtype):
+        column = column.astype(object)
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError, UnicodeError) as error:

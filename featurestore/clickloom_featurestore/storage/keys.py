@@ -34,7 +34,7 @@ def as_text(value: object) -> str:
         case bool() | np.bool_():
             return "true" if value else "false"
         case list():
-            return ",".join(sorted(as_text(item).strip() for item in value))
+            return ",".join(sorted(as_text(item).strip() for item in value if item is not None))
         case float() | np.floating():
             if abs(float(value)) >= (2**24 if isinstance(value, np.float32) else 2**53):
                 return f"{value:.16e}" if np.isfinite(value) else ""

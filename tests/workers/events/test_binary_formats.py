@@ -294,3 +294,23 @@ def test_protobuf_message_and_oneof_are_read_by_their_names():
     for messages in (bare, [(3, {f"e{at}": each}) for at, each in bare]):
         outcome = read_protobuf(text, messages, Kind.CLICK, fields=paths)
         assert outcome.column("kind") == [Kind.IMPRESSION, Kind.CLICK]
+
+
+@pytest.mark.parametrize("logical", ["timestamp-millis", "local-timestamp-millis"])
+def test_avro_time_out_of_range_spoils_only_a_record_that_is_dated_by_it(logical):
+    time = {"type": "long", "logicalType": logical}
+    ads = {"type": "array", "items": record("Ad", ad_id="string", ends=time)}
+    page = {
+        "request_id": "r",
+        "timestamp": START_S * 1000,
+        "ads": [{"ad_id": "a", "ends": 2**63 - 1}],
+    }
+    schema = record("Page", request_id="string", timestamp=time, ads=ads)
+    outcome = read_avro(schema, [page, page | {"timestamp": 2**62}], time_zone="Etc/GMT-1")
+    assert outcome.column("time_us") == [(START_S - 3600 * logical.startswith("local")) * 10**6]
+    assert len(outcome.rejects) == 1
+
+
+def test_avro_float_reads_alike_beside_a_damaged_message():
+    schema = record("Event", **SHOWN_FIELDS, age="float")
+    assert read_avro(schema, [SHOWN | {"age": 25.1}, b"\xff"]).column("age") == ["25.1"]

@@ -6,6 +6,7 @@ import pytest
 from clickloom_models.hashing import combine_each, hash_strings
 from clickloom_models.strings import Strings
 from clickloom_workers.events.batch import Kind
+from clickloom_workers.events.json_records import JsonRecords
 from clickloom_workers.events.limits import MAX_ADS, MAX_DEPTH, MAX_RECORD_BYTES, MAX_TEXT_BYTES
 from clickloom_workers.events.messages import MessageDecoder
 from tests.workers.reading.samples import (
@@ -209,3 +210,14 @@ def test_impression_and_click_stamped_after_the_clock_are_events():
     click = {"type": "click", "impression_id": "i", "timestamp": stamp}
     outcome = decode([impression(timestamp=stamp), click])
     assert [event["time_us"] for event in outcome.events] == [4_102_444_799_000_000] * 2
+
+
+def test_message_on_which_a_library_fails_is_rejected_alone():
+    def parse(numbers, values):
+        if b"poison" in values:
+            raise OverflowError
+        return JsonRecords(lambda _: True).parse(numbers, values)
+
+    values = [encoded(request(["a"])), None, b"poison", *(encoded(impression(n)) for n in range(4))]
+    batch = MessageDecoder(settings_with(), None, parse).decode(values, str, None)
+    assert (batch.events["record"].to_list(), list(batch.rejected_at)) == ([0, 3, 4, 5, 6], [2])

@@ -3,6 +3,7 @@ from datetime import datetime
 import polars as pl
 import pytest
 
+from clickloom_featurestore.settings.input import InputSettings
 from clickloom_workers.events.times import AMBIGUOUS, UNREADABLE, TimeReader
 
 MOMENT_US = int(datetime.fromisoformat("2026-03-14T15:04:05Z").timestamp()) * 10**6
@@ -21,7 +22,11 @@ LOCAL += ["20260314160405", "Mar 14, 2026 @ 16:04:05.000", "14-MAR-26 04:04:05 P
 
 
 def read(texts, zone="Europe/Paris", order="unknown"):
-    return TimeReader(zone, order).read(pl.Series(texts, dtype=pl.String)).tolist()
+    return (
+        TimeReader(InputSettings(time_zone=zone, date_order=order))
+        .read(pl.Series(texts, dtype=pl.String))
+        .tolist()
+    )
 
 
 def test_every_form_of_one_moment_reads_alike_alone_and_together():
@@ -67,9 +72,16 @@ def test_java_double_that_drops_its_last_zeros_is_exact():
 
 
 def test_format_of_the_settings_comes_before_the_usual_forms():
-    reader = TimeReader("Europe/Paris", "unknown", ("%Y-%d-%m %H:%M:%S", "%y%m%d%H%M%S"))
+    reader = TimeReader(
+        InputSettings(time_zone="Europe/Paris", time_format=("%Y-%d-%m %H:%M:%S", "%y%m%d%H%M%S"))
+    )
     texts = ["2026-04-03 16:04:05", "260314160405", "1773500645", "2026-03-14T15:04:05Z"]
     assert reader.read(pl.Series(texts)).tolist() == [
         *read(["2026-03-04 16:04:05"]),
         *[MOMENT_US] * 3,
     ]
+
+
+def test_midnight_and_september_as_some_write_them():
+    texts = ["2026/03/14 24:00:00", "3/15/26 00:00 AM", "3/15/26 12:00 am", "Sept 14 2025"]
+    assert read(texts) == read(["2026-03-15"] * 3 + ["2025-09-14"])

@@ -65,7 +65,10 @@ def files(data):
 
 def times(data):
     """Polars and Python agree on the moment wherever both can read it."""
-    text, reader = data.decode(errors="replace"), TimeReader("Europe/Paris", "unknown")
+    text, reader = (
+        data.decode(errors="replace"),
+        TimeReader(settings_with(time_zone="Europe/Paris").input),
+    )
     by_column, by_value = int(reader.read(pl.Series([text]))[0]), reader._one(text)
     if by_column in _YEARS_US and by_value != UNREADABLE:
         assert abs(by_column - by_value) <= 1

@@ -109,6 +109,10 @@ def test_one_check_finds_the_type_and_takes_no_title_from_the_page(tmp_path):
     record = {"type": "track", "event": "Product List Viewed", "timestamp": START_S}
     record |= {"context": {"page": {"title": "Search"}}}
     record |= {"properties": {"search_id": "s", "products": products}}
-    suggested = suggested_for(tmp_path, [record])
+    tap = record | {
+        "event": "Product Clicked",
+        "properties": {"search_id": "s", "product_id": "p2"},
+    }
+    suggested = suggested_for(tmp_path, [record, tap])
     settings = tomllib.loads("".join(f"{k} = {json.dumps(v)}\n" for k, v in suggested.items()))
-    assert read(tmp_path, "a", **settings["input"]).column("title") == ["Steel", "Gold"]
+    assert read(tmp_path, "a", **settings["input"]).column("title") == ["Steel", "Gold", None]

@@ -97,7 +97,7 @@ def test_parquet_types_read_as_their_text(tmp_path, stamp_type):
         (gzip.compress(lines(RECORDS))[:-20], "damaged or cut short"),
         (zstd(lines(RECORDS))[:-20], "Truncated"),
         (PACKINGS["Parquet"](RECORDS)[:-20], "damaged or cut short"),
-        (json.dumps(RECORDS).replace("},", ",", 1).encode(), "damaged or cut short: Expecting"),
+        (json.dumps(RECORDS)[:-9].encode(), "brackets do not close"),
         (b"PK\x03\x04 a workbook", "save it as CSV"),
         (b"just some words\n", "is not JSON, Parquet or a table"),
         (lines(RECORDS).decode().encode("utf-16")[:-1], "input.encoding"),
@@ -203,3 +203,10 @@ def test_parquet_row_past_a_limit_leaves_the_others_their_values(tmp_path):
     outcome = read_bytes(tmp_path, data)
     assert (outcome.column("query"), outcome.column("interests")) == (["a", "c"], ["1", "3"])
     assert outcome.causes == ["too many values"]
+
+
+def test_invalid_element_spoils_only_itself_and_an_open_array_is_refused(tmp_path):
+    text = json.dumps([*RECORDS, [RECORDS[0]]]).replace('"i2"', "i2")
+    assert read_bytes(tmp_path, text).causes == ["invalid JSON", "not a JSON object"]
+    with pytest.raises(ClickloomError, match="brackets do not close"):
+        read_bytes(tmp_path, json.dumps(RECORDS)[:-1])

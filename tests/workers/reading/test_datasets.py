@@ -140,7 +140,10 @@ def test_table_with_no_header_takes_its_names_from_the_setting(tmp_path):
     assert read_bytes(tmp_path, with_header, columns=columns).column("ad_id") == ["a"]
 
 
-@pytest.mark.parametrize(("name", "is_read"), [("purchases.csv", False), ("ad_clicks.csv", True)])
+@pytest.mark.parametrize(
+    ("name", "is_read"),
+    [("purchases.csv", False), ("post_click_purchases.csv", False), ("clicks.csv", True)],
+)
 def test_file_of_ids_and_times_holds_clicks_only_if_its_name_says_so(tmp_path, name, is_read):
     (tmp_path / name).write_text(f"impression_id,timestamp\ni1,{START_S}\n")
     result = check([tmp_path / name])
@@ -218,3 +221,28 @@ def test_check_refuses_an_overlap_with_the_log_as_ingest_does(make_project, tmp_
     with pytest.raises(ClickloomError) as refusal:
         ingest(project, [tmp_path / "b"])
     assert str(refusal.value).startswith(overlapping.refusal)
+
+
+def test_report_has_dashes_for_none_spaces_in_thousands_and_totals_that_are_no_ads(tmp_path):
+    text = (
+        report(("1 200", "--"), (5, 1), (9, 9), (9, 9)).replace("a2", " --").replace("a3", "Total")
+    )
+    outcome = read_bytes(tmp_path, text, **COUNTS)
+    assert (len(outcome.impressions), len(outcome.events)) == (1205, 1206)
+    assert outcome.causes == ["total row"] * 2
+    assert check([tmp_path / "events"]).suggested_settings["input.fields.clicks"] == "Clicks"
+
+
+@pytest.mark.parametrize(
+    ("column", "cells", "setting"),
+    [
+        ("timestamp", ["2026031415", "2026031500"], "input.time_format"),
+        ("event_name", ["impression", "click"], 'input.fields.type = "event_name"'),
+        ("device", ["{'category': 'm'}", '{"category": "d"}'], '"device.category"'),
+        ("user_id", ["1.2345678E7", "1.0E10"], "with that column as text"),
+    ],
+)
+def test_column_that_would_be_misread_refuses_its_table(tmp_path, column, cells, setting):
+    rows = [impression(at, type=None, **{column: cell}) for at, cell in enumerate(cells)]
+    with pytest.raises(ClickloomError, match=setting):
+        read_bytes(tmp_path, pl.DataFrame(rows).write_csv())

@@ -33,7 +33,7 @@ class AvroRecords:
     def __init__(self, schema: Schema, imported: dict[str, Schema], layout: Layout) -> None:
         self._layout, self._named = layout, dict[str, Any]()
         for each in (*imported.values(), schema):
-            written = json.loads(each.schema_str or "", object_hook=_for_reading)
+            written = json.loads(each.schema_str or "", object_hook=self._for_reading)
             self._schema: Any = parse_schema(written, self._named)
         self._is_union = isinstance(self._schema, list)
 
@@ -44,13 +44,22 @@ class AvroRecords:
     def parse(self, numbers: Sequence[int], payloads: Sequence[bytes]) -> Iterator[Parsed]:
         for start in range(0, len(payloads), _BATCH_RECORDS):
             part = slice(start, start + _BATCH_RECORDS)
-            with suppress(
-                ValueError, LookupError, pl.exceptions.PolarsError, polars_avro.AvroError
-            ):
-                yield Parsed(numbers[part], self._batch(payloads[part]), {})
+            if columns := self._batch_if_sound(payloads[part]):
+                yield Parsed(numbers[part], columns, {})
                 continue
             kept, rows, faults = parse_each(self._one, undecodable, numbers[part], payloads[part])
-            yield Parsed(kept, columns_of(rows, self._layout.reads), faults)
+            sound = [
+                each
+                for at, each in zip(numbers[part], payloads[part], strict=True)
+                if at not in faults
+            ]
+            columns = self._batch_if_sound(sound) if faults else None
+            yield Parsed(kept, columns or columns_of(rows, self._layout.reads), faults)
+
+    def _batch_if_sound(self, payloads: Sequence[bytes]) -> dict[str, pl.Series] | None:
+        with suppress(ValueError, LookupError, pl.exceptions.PolarsError, polars_avro.AvroError):
+            return self._batch(payloads) if payloads else None
+        return None
 
     def _batch(self, payloads: Sequence[bytes]) -> dict[str, pl.Series]:
         record, count = self._schema, len(payloads)
@@ -89,7 +98,8 @@ class AvroRecords:
             for field in self._named.get(name, {}).get("fields", ())
             if isinstance(value := record[field["name"]], tuple)
         )
-        return {**record, RECORD_TYPE: self._layout.record_type(choices)}
+        wanted = {key: value for key, value in record.items() if self._layout.reads(key)}
+        return wanted | {RECORD_TYPE: self._layout.record_type(choices)}
 
     def _choices(self, name: str) -> tuple[tuple[str, tuple[str, ...]], ...]:
         return ((name, tuple(map(self._name, self._schema)) if self._is_union else (name,)),)
@@ -116,10 +126,16 @@ class AvroRecords:
             ]
         return plain | {key: inner(plain[key]) for key in ("items", "values") if key in plain}
 
+    def _for_reading(self, node: dict[str, Any]) -> dict[str, Any]:
+        """Defaults are never used, and registries accept invalid ones.
 
-def _for_reading(node: dict[str, Any]) -> dict[str, Any]:
-    """Defaults are never used, and registries accept invalid ones. A UUID is read as any id is."""
-    node.pop("default", None)
-    if node.get("logicalType") in ("uuid", "duration"):
-        del node["logicalType"]
-    return node
+        Most logical types are read as the type beneath, where no value is out of range.
+        """
+        node.pop("default", None)
+        if "logicalType" in node and node["logicalType"] != "decimal":
+            node["unused"] = node.pop("logicalType")
+        if "name" in node and self._layout.field_of(str(node["name"])) == "timestamp":
+            for each in node["type"] if isinstance(node.get("type"), list) else [node.get("type")]:
+                if isinstance(each, dict) and each.get("unused", "").startswith(("date", "local")):
+                    each["logicalType"] = each["unused"]
+        return node

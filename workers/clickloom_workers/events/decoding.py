@@ -12,19 +12,15 @@ from clickloom_featurestore.settings.families import AD_FIELDS
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.hashing import combine_each
 from clickloom_models.jit import Array
+from clickloom_workers.events import limits
 from clickloom_workers.events.aggregates import COUNTS
 from clickloom_workers.events.batch import Kind, event_schema, text_bytes
 from clickloom_workers.events.faults import Faults, quoted
-from clickloom_workers.events.layouts import NOT_A_CLICK, Layout, normalize_name
-from clickloom_workers.events.limits import (
-    MAX_ADS,
-    MAX_COUNT,
-    MAX_EVENT_BYTES,
-    MAX_POSITION,
-    MAX_TEXT_BYTES,
-)
-from clickloom_workers.events.records import RECORD_TYPE, Records
-from clickloom_workers.events.texts import NO_TEXT, coded, given, hashes
+from clickloom_workers.events.kinds import IGNORED, REQUEST, kinds_of
+from clickloom_workers.events.layouts import Layout
+from clickloom_workers.events.query_records import QUERY_SCHEMA
+from clickloom_workers.events.records import Records
+from clickloom_workers.events.texts import NO_TEXT, given, hashes
 from clickloom_workers.events.times import (
     AMBIGUOUS,
     UNREADABLE,
@@ -36,14 +32,21 @@ from clickloom_workers.events.validation import WHOLE_FLOAT, Rows
 
 AMBIGUOUS_DATE = "ambiguous date"
 POSITION_ZERO = "position 0"
-NO_TYPE = "no type"
 
-_REQUEST, _UNTYPED, _IGNORED, _NOT_A_CLICK = 3, 4, 5, 6
-_CODES = {"ad": Kind.AD, "impression": Kind.IMPRESSION, "click": Kind.CLICK, "request": _REQUEST}
 _MISSING, _BAD = -1, -2
 _MAX_AD_AHEAD_US = 3_600_000_000
 _FLAGS = dict.fromkeys(("true", "t", "yes", "y"), 1) | dict.fromkeys(("false", "f", "no", "n"), 0)
-_THOUSANDS = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
+_THOUSANDS = re.compile(r"[1-9]\d{0,2}([,\s]\d{3})+")
+_HOUR_DIGITS = r"^20[0-3]\d(0[1-9]|1[0-2])[0-3]\d[0-2]\d$"
+_YEAR_2033_US = 2 * 10**15  # where such digits fall as Unix time
+_CLOCK = "Check the clock that stamped it, or set input.time_format."
+_TIME_FAULTS = {
+    "bad timestamp": 'not ISO 8601 or Unix time. Set input.time_format, as in "%d %b %Y %Hh%M".',
+    AMBIGUOUS_DATE: 'which has more than one reading. Set input.date_order: "dmy", "mdy" or "ymd".',
+    "timestamp before 1990": f"which is before 1990. {_CLOCK}",
+    "timestamp after 2099": f"which is after 2099. {_CLOCK}",
+    "ad dated in the future": "over an hour from now. Check input.time_zone.",
+}
 _CLICK_FIELDS = ("impression_id", "request_id", "ad_id")
 _NOT_INHERITED = ("impression_id", "ad_id", "position", "clicked", *COUNTS)
 
@@ -70,10 +73,7 @@ class Decoder:
         self._attributes = settings.attributes
         self._schema = event_schema(settings.attributes)
         self._click_delay_us = min(settings.input.click_delay.us, settings.join.window.us)
-        self.times = TimeReader(
-            self._input.time_zone, self._input.date_order, self._input.time_formats
-        )
-        self.has_untyped = False
+        self.times = TimeReader(self._input)
         # Messages about values that may have been misread, by field, and the fields in which
         # nearly all were.
         self.ambiguities: dict[str, str] = {}
@@ -84,7 +84,6 @@ class Decoder:
         records: Records,
         identify: Identify,
         default_kind: Kind | None,
-        *,
         labelled: bool = False,
     ) -> Decoded:
         """`identify` names the labelled records that have no id, given their numbers.
@@ -93,32 +92,26 @@ class Decoder:
         """
         rows = self._tidied(records.rows, dict(records.faults))
         counts = records.rows["ads"].to_numpy()
-        kinds = self._kinds(rows, counts, default_kind)
+        kinds = kinds_of(rows, counts, self._layout, default_kind, self._input.infer_clicks)
+        shown, clicked = (rows.coded(name, _count, _MISSING) for name in COUNTS)
+        kinds[(shown == 0) & np.isin(clicked, (0, _MISSING))] = IGNORED
         queries = None
         if self._layout.needs_type:
-            wanted = (kinds == _IGNORED) & rows.has("request_id") & rows.has("query")
-            texts = {
-                name: rows.columns.get(name, NO_TEXT.clear(rows.size))
-                for name in ("request_id", "query")
-            }
-            queries = pl.DataFrame(texts).filter(wanted)
-        ignored = rows.numbers[kinds == _IGNORED]
+            wanted = (kinds == IGNORED) & rows.has("request_id") & rows.has("query")
+            queries = pl.DataFrame({name: rows.get(name) for name in QUERY_SCHEMA}).filter(wanted)
+        ignored = rows.numbers[kinds == IGNORED]
         for name, row, fault in rows.bad_values:
             if _is_used(name, kinds[row]):
                 rows.reject_bad_value(row, fault)
-        if (kinds == _REQUEST).any():
+        if (kinds == REQUEST).any():
             rows, kinds = self._spread_requests(rows, kinds, counts, records.ads)
 
         self._limit_text(rows, kinds)
         times, positions = self._times(rows, kinds), self._positions(rows, kinds)
-        labels = coded(rows.columns.get("clicked"), rows.size, _flag, 0 if labelled else _MISSING)
+        labels = rows.coded("clicked", _flag, 0 if labelled else _MISSING)
         labels[kinds != Kind.IMPRESSION] = _MISSING
-        rows.reject(
-            labels == _BAD,
-            "bad clicked",
-            _expected("1 or 0, true or false, yes or no", "clicked"),
-            "clicked",
-        )
+        expected = _expected("1 or 0, true or false, yes or no", "clicked")
+        rows.reject(labels == _BAD, "bad clicked", expected, "clicked")
         extras = self._counts(rows, kinds, labels) if "impressions" in rows.columns else {}
         self._identify(rows, kinds, labels, identify)
         events = self._events(rows, kinds, times, positions, labels, extras)
@@ -141,67 +134,14 @@ class Decoder:
                 )
         return rows
 
-    def _type_code(self, text: str) -> int:
-        if text == NOT_A_CLICK:
-            return _NOT_A_CLICK
-        name = normalize_name(text)
-        return _CODES.get(self._layout.types.get(name, ""), _IGNORED) if name else _UNTYPED
-
-    def _kinds(self, rows: Rows, counts: Array, default_kind: Kind | None) -> Array:
-        kinds, named = (
-            coded(rows.columns.get(name), rows.size, self._type_code, _UNTYPED)
-            for name in ("type", RECORD_TYPE)
-        )
-        kinds = np.where(kinds == _UNTYPED, named, kinds)
-        untyped = (kinds == _UNTYPED) | (kinds == _NOT_A_CLICK)
-        is_page = counts > 0
-        if not counts.all():  # Avro and Protobuf give an empty list to every record that has none
-            is_page |= (counts == 0) & ~rows.has("ad_id", "impression_id")
-        kinds[is_page & (untyped | (kinds == Kind.IMPRESSION))] = _REQUEST
-        if (untyped := untyped & ~is_page).any():
-            self.has_untyped = True
-            kinds[untyped] = self._inferred(rows, untyped, kinds == _NOT_A_CLICK, default_kind)[
-                untyped
-            ]
-        kinds[(kinds == _REQUEST) & (counts == 0)] = _IGNORED
-        shown, clicked = (
-            coded(rows.columns.get(name), rows.size, _count, _MISSING) for name in COUNTS
-        )
-        kinds[(shown == 0) & np.isin(clicked, (0, _MISSING))] = _IGNORED
-        return kinds
-
-    def _inferred(
-        self, rows: Rows, untyped: Array, not_clicks: Array, default: Kind | None
-    ) -> Array:
-        if self._layout.needs_type:
-            return np.full(rows.size, _IGNORED)
-        labelled = rows.has("impressions") | rows.has("clicked") & ~rows.unset("clicked")
-        kinds = np.where(labelled, Kind.IMPRESSION, Kind.IMPRESSION if default is None else default)
-        if default is None:
-            # An impression that has lost its position must be rejected, not taken for a click.
-            bare = ~(labelled | rows.has("query") | rows.has("position") & ~rows.unset("position"))
-            described, identified = rows.has(*AD_FIELDS), rows.has("impression_id", "request_id")
-            kinds[bare & ~described & identified] = Kind.CLICK
-            kinds[bare & described & ~identified & ~rows.has("user_id")] = Kind.AD
-        if not self._input.infer_clicks:
-            advice = (
-                "it has no position, and nothing says that it is a click. If it is one, name its "
-                "file in input.click_files or its record in input.types.click, or set "
-                "input.infer_clicks = true. If it is an impression, set input.fields.position."
-            )
-            rows.reject(
-                untyped & (kinds == Kind.CLICK) & (not_clicks | (default is None)), NO_TYPE, advice
-            )
-        return kinds
-
     def _spread_requests(
         self, rows: Rows, kinds: Array, counts: Array, frame: pl.DataFrame
     ) -> tuple[Rows, Array]:
         """Give each ad of a request a row, which has the request's fields where it has none."""
-        requests = kinds == _REQUEST
+        requests = kinds == REQUEST
         rows.reject(requests & (counts < 0), "no ads", _lacks("ads", "list of ads"))
-        too_many = f"the request has more than the limit of {MAX_ADS} ads. Split it."
-        rows.reject(requests & (counts > MAX_ADS), "too many ads", too_many)
+        too_many = f"the request has more than the limit of {limits.MAX_ADS} ads. Split it."
+        rows.reject(requests & (counts > limits.MAX_ADS), "too many ads", too_many)
         counts, ads = np.maximum(counts, 0), self._tidied(frame, rows.faults)
         in_request = requests.repeat(counts)
         for _, row, fault in ads.bad_values:
@@ -217,7 +157,7 @@ class Decoder:
                 f'within each ad, as in "{self._layout.paths["ads"][0]}.name", or to "".'
             )
 
-        repeats = np.where(requests, np.where(counts > MAX_ADS, 0, counts), 1)
+        repeats = np.where(requests, np.where(counts > limits.MAX_ADS, 0, counts), 1)
         source = np.repeat(np.arange(rows.size), repeats)
         within = np.arange(len(source)) - (np.cumsum(repeats) - repeats)[source]
         is_ad = pl.Series(requests[source])
@@ -233,13 +173,13 @@ class Decoder:
         return spread, np.where(requests, Kind.IMPRESSION, kinds)[source]
 
     def _limit_text(self, rows: Rows, kinds: Array) -> None:
-        if len(rows.columns) * MAX_TEXT_BYTES > MAX_EVENT_BYTES:
-            over = text_bytes(pl.DataFrame(rows.columns)) > MAX_EVENT_BYTES
-            detail = f"its fields hold over the limit of {MAX_EVENT_BYTES >> 10} KiB. Cut them."
-            rows.reject(over & (kinds != _IGNORED), "text too long", detail)
+        if len(rows.columns) * limits.MAX_TEXT_BYTES > limits.MAX_EVENT_BYTES:
+            over = text_bytes(pl.DataFrame(rows.columns)) > limits.MAX_EVENT_BYTES
+            detail = f"its text is over the limit of {limits.MAX_EVENT_BYTES >> 10} KiB. Cut it."
+            rows.reject(over & (kinds != IGNORED), "text too long", detail)
 
     def _times(self, rows: Rows, kinds: Array) -> Array:
-        dated = rows.has("timestamp") & (kinds != _IGNORED)
+        dated = rows.has("timestamp") & (kinds != IGNORED)
         timed = (kinds == Kind.IMPRESSION) | (kinds == Kind.CLICK)
         rows.reject(timed & ~dated, "no timestamp", _lacks("timestamp"))
         if not dated.any():
@@ -247,31 +187,24 @@ class Decoder:
         times = self.times.read(rows.columns["timestamp"])
         # Only an ad is refused for a future date, since the catalogue would serve it at once.
         early = (kinds == Kind.AD) & (times > time.time_ns() // 1000 + _MAX_AD_AHEAD_US)
-        clock = "Check the clock that stamped it, or set input.time_format."
-        for wrong, cause, detail in (
-            (
-                times == UNREADABLE,
-                "bad timestamp",
-                'not ISO 8601 or Unix time. Set input.time_format, as in "%d %b %Y %Hh%M".',
-            ),
-            (
-                times == AMBIGUOUS,
-                AMBIGUOUS_DATE,
-                'which has more than one reading. Set input.date_order: "dmy", "mdy" or "ymd".',
-            ),
-            (times < YEAR_1990_US, "timestamp before 1990", f"which is before 1990. {clock}"),
-            (times >= YEAR_2100_US, "timestamp after 2099", f"which is after 2099. {clock}"),
-            (early, "ad dated in the future", "over an hour from now. Check input.time_zone."),
-        ):
-            rows.reject(dated & wrong, cause, detail, "timestamp")
+        wrong = times == UNREADABLE, times == AMBIGUOUS, times < YEAR_1990_US, times >= YEAR_2100_US
+        for found, (cause, detail) in zip((*wrong, early), _TIME_FAULTS.items(), strict=True):
+            rows.reject(dated & found, cause, detail, "timestamp")
+        stamps = rows.columns["timestamp"]
+        if times[dated].min() > _YEAR_2033_US and stamps.str.contains(_HOUR_DIGITS).all():
+            self.misread.add("timestamp")
+            self.ambiguities["timestamp"] = (
+                f"timestamp is {quoted(stamps.drop_nulls()[0])}, which is read as Unix time. If it is a date "
+                'and an hour, set input.time_format = "%Y%m%d%H".'
+            )
         return np.where(dated, times, 0)
 
     def _positions(self, rows: Rows, kinds: Array) -> Array:
         shown, first = kinds == Kind.IMPRESSION, self._layout.first_position
-        written = coded(rows.columns.get("position"), rows.size, _position, _MISSING)
+        written = rows.coded("position", _position, _MISSING)
         missing = written == _MISSING
         rows.reject(shown & missing & (rows.ordinals == 0), "no position", _lacks("position"))
-        expected = _expected(f"a whole number from {first} to {MAX_POSITION}", "position")
+        expected = _expected(f"a whole number from {first} to {limits.MAX_POSITION}", "position")
         rows.reject(shown & (written == _BAD), "bad position", expected, "position")
         advice = "but the top is 1. If yours count from 0, set input.first_position = 0."
         rows.reject(shown & (written == 0) & (first == 1), POSITION_ZERO, advice, "position")
@@ -285,17 +218,19 @@ class Decoder:
                 counted, "aggregated message", "it has counts. Ingest such rows from a file."
             )
             return {}
-        shown, clicked = (coded(rows.columns.get(name), rows.size, _count, 0) for name in COUNTS)
+        shown, clicked = (rows.coded(name, _count, 0) for name in COUNTS)
         for name, count in zip(COUNTS, (shown, clicked), strict=True):
-            expected = _expected(f"a count up to {MAX_COUNT:,}, as in 1234 or 1,234", name)
+            expected = _expected(f"a count up to {limits.MAX_COUNT:,}, as in 1234 or 1,234", name)
             rows.reject(counted & (count == _BAD), "bad count", expected, name)
+        if "clicks" not in rows.columns:
+            rows.reject(counted, "no clicks", _lacks("clicks"))
         rows.reject(
-            counted & (clicked > shown), "bad count", "more than its impressions.", "clicks"
+            counted & (clicked > shown), "bad count", "it has more clicks than impressions."
         )
-        rows.reject(counted & ("clicks" not in rows.columns), "no clicks", _lacks("clicks"))
+        totals = rows.get("ad_id").str.contains(r"(?i)^(-+|total\b.*)$").fill_null(False)
+        rows.reject(counted & totals.to_numpy(), "total row", "a total, not an ad.", "ad_id")
         labels[counted] = clicked[counted] > 0
-        if "request_id" in rows.columns:
-            rows.columns["request_id"] = rows.columns["request_id"].set(pl.Series(counted), None)
+        rows.columns["request_id"] = rows.get("request_id").set(pl.Series(counted), None)
         return {"impressions": np.where(counted, shown, 1), "clicks": np.where(counted, clicked, 1)}
 
     def _identify(self, rows: Rows, kinds: Array, labels: Array, identify: Identify) -> None:
@@ -315,7 +250,7 @@ class Decoder:
         names = pl.Series(identify(rows.numbers[to_name]), dtype=pl.String)
         if (ordinals := pl.Series(rows.ordinals[to_name])).sum():
             names = (names + "/" + ordinals.cast(pl.String)).zip_with(ordinals > 0, names)
-        ids = rows.columns.get("impression_id", NO_TEXT.clear(rows.size))
+        ids = rows.get("impression_id")
         rows.columns["impression_id"] = ids.clone().scatter(np.flatnonzero(to_name), names)
 
     def _events(
@@ -327,7 +262,7 @@ class Decoder:
         labels: Array,
         extras: dict[str, Array],
     ) -> pl.DataFrame:
-        kept = (kinds != _IGNORED) & ~np.isin(rows.numbers, list(rows.faults))
+        kept = (kinds != IGNORED) & ~np.isin(rows.numbers, list(rows.faults))
         source, clicked = np.flatnonzero(kept), np.flatnonzero(kept & (labels == 1))
         kinds = np.concatenate([kinds[source], np.full(len(clicked), Kind.CLICK)])
         times = np.concatenate([times[source], times[clicked] + self._click_delay_us])
@@ -365,7 +300,7 @@ def _is_used(field: str, kind: int) -> bool:
         return field in (*_CLICK_FIELDS, "timestamp")
     if kind == Kind.AD:
         return field in ("ad_id", *AD_FIELDS, "timestamp")
-    return field not in _NOT_INHERITED if kind == _REQUEST else kind != _IGNORED or field == "type"
+    return field not in _NOT_INHERITED if kind == REQUEST else kind != IGNORED or field == "type"
 
 
 def _lacks(field: str, what: str | None = None) -> str:
@@ -386,7 +321,7 @@ def _whole(text: str, largest: int) -> int:
 
 
 def _position(text: str) -> int:
-    return _whole(text, MAX_POSITION)
+    return _whole(text, limits.MAX_POSITION)
 
 
 def _flag(text: str) -> int:
@@ -394,7 +329,7 @@ def _flag(text: str) -> int:
 
 
 def _count(text: str) -> int:
-    """Reports write a thousand as 1,000. Some write 1.000, which could also be one."""
+    """Reports write a thousand as 1,000 and none as --. 1.000 could be one or a thousand."""
     if _THOUSANDS.fullmatch(text):
-        return _whole(text.replace(",", ""), MAX_COUNT)
-    return _whole(text.replace(".", ",") if "e" not in text.lower() else text, MAX_COUNT)
+        return _whole(re.sub(r"\D", "", text), limits.MAX_COUNT)
+    return 0 if text == "--" else _whole(text.replace(".", ","), limits.MAX_COUNT)

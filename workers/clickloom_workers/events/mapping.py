@@ -1,5 +1,6 @@
 """From the user's columns to our fields, for every format."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -130,11 +131,11 @@ def _as_object(value: Any) -> dict[Any, Any]:
     objects = [each for each in map(_unwrapped, value) if isinstance(each, dict)]
     if objects and all("value" in each and ("key" in each or "name" in each) for each in objects):
         return {str(each.get("key", each.get("name"))): each["value"] for each in objects}
-    merged: dict[Any, Any] = {str(at): each for at, each in enumerate(value)}
-    for key in set(chain.from_iterable(objects)):
-        found = [each[key] for each in objects if each.get(key) is not None] or [None]
-        merged[key] = found[0] if found.count(found[0]) == len(found) else found
-    return merged
+    found = defaultdict[Any, list[Any]](list)
+    for key, item in chain.from_iterable(map(dict.items, objects)):
+        found[key] += () if item is None else [item]
+    agreed = {k: v[0] if v.count(v[0]) == len(v) else v for k, v in found.items() if v}
+    return {str(at): each for at, each in enumerate(value)} | agreed
 
 
 def _or_else(first: pl.Series | None, other: pl.Series) -> pl.Series:

@@ -2,19 +2,22 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import batched
 
 import numpy as np
+import polars as pl
 
 from clickloom_featurestore.settings.settings import Settings
+from clickloom_models.errors import ClickloomError
 from clickloom_models.jit import Array
 from clickloom_workers.events.batch import Batch, Kind
 from clickloom_workers.events.decoding import Decoder
-from clickloom_workers.events.faults import rejects_of
+from clickloom_workers.events.faults import rejects_of, undecodable
 from clickloom_workers.events.json_records import JsonRecords
 from clickloom_workers.events.layouts import layout_of
 from clickloom_workers.events.mapping import Mapper
 from clickloom_workers.events.query_records import QueryRecords
-from clickloom_workers.events.records import Parsed
+from clickloom_workers.events.records import Parsed, Records
 
 type Parse = Callable[[Sequence[int], Sequence[bytes]], Iterable[Parsed]]
 
@@ -49,17 +52,16 @@ class MessageDecoder:
         `place` names a message by that index. `default_kind` is for records with no type.
         Only the first `count` messages are decoded, if more would expand past `BATCH_BYTES`.
         """
-        numbers = [at for at, value in enumerate(values) if value is not None]
-        parsed = self._parse(numbers, [value for value in values if value is not None])
-        records, count = next(self._mapper.map(parsed).parts(len(values)))
+        sent = {at: value for at, value in enumerate(values) if value is not None}
+        records, count = next(self._records(sent).parts(len(values)))
         events, faults, ignored, queries = self._decoder.decode(
             records, lambda numbers: map(place, numbers.tolist()), default_kind
         )
         if queries is not None:
             self._queries.add(queries)
             events = self._queries.fill(events)
-        if len(numbers) < len(values):  # tombstones
-            ignored = np.append(ignored, np.setdiff1d(np.arange(count), numbers))
+        if len(sent) < len(values):  # tombstones
+            ignored = np.append(ignored, np.setdiff1d(np.arange(count), list(sent)))
         events.drop_in_place("ordinal")
         return DecodedMessages(
             events,
@@ -68,6 +70,24 @@ class MessageDecoder:
             rejected_at=np.array(sorted(faults), np.int64),
             ignored_at=ignored,
             count=count,
+        )
+
+    def _records(self, sent: dict[int, bytes]) -> Records:
+        """No message may stop its stream. One on which a library fails is found by bisection."""
+        try:
+            return self._mapper.map(self._parse(list(sent), list(sent.values())))
+        except ConnectionError, ClickloomError, MemoryError:
+            raise
+        except (Exception, pl.exceptions.PanicException) as error:
+            if len(sent) < 2:
+                return self._mapper.map([Parsed([], {}, dict.fromkeys(sent, undecodable(error)))])
+        halves = (
+            self._records(dict(each))
+            for each in batched(sent.items(), -(-len(sent) // 2), strict=False)
+        )
+        rows, ads, (first, second) = zip(*halves, strict=True)
+        return Records(
+            pl.concat(rows, how="diagonal"), pl.concat(ads, how="diagonal"), first | second
         )
 
     def warnings(self) -> list[str]:

@@ -15,9 +15,9 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto
 from clickloom_workers.events.faults import undecodable
 from clickloom_workers.events.layouts import Layout
 from clickloom_workers.events.records import RECORD_TYPE, SLICE_RECORDS, UNSET, Parsed, parse_each
-from clickloom_workers.events.texts import LEAST_US
 
 _ROOT = "clickloom-root.proto"
+_LEAST_US = 10**14  # in 1973; an earlier time would be read in another unit
 _NO_VALUE = ("UNSPECIFIED", "UNKNOWN")
 
 
@@ -117,7 +117,7 @@ class ProtobufRecords:
         if not (values and (kind := field.message_type)):
             return values
         if kind.full_name == "google.protobuf.Timestamp":
-            return [max(time.seconds * 10**6 + time.nanos // 1000, LEAST_US) for time in values]
+            return [max(time.seconds * 10**6 + time.nanos // 1000, _LEAST_US) for time in values]
         if kind.file.name == "google/protobuf/wrappers.proto":
             return [wrapper.value for wrapper in values]
         if kind.file.name == "google/protobuf/struct.proto":

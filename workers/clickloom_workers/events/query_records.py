@@ -4,13 +4,15 @@ import polars as pl
 
 from clickloom_workers.events.batch import Kind
 
+QUERY_SCHEMA = {"request_id": pl.String, "query": pl.String}
+
 
 class QueryRecords:
     """Keeps the last `most` of them."""
 
     def __init__(self, most: int = 1 << 31) -> None:
         self._most = most
-        self._known = pl.DataFrame(schema={"request_id": pl.String, "query": pl.String})
+        self._known = pl.DataFrame(schema=QUERY_SCHEMA)
         self._missing = 0
 
     def add(self, records: pl.DataFrame) -> None:

@@ -4,7 +4,6 @@ A call through Polars' query engine costs as much as reading fifty records, so e
 where a column needs it.
 """
 
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -22,23 +21,24 @@ from clickloom_workers.events.records import Column
 # Starts the JSON of an object or list that stands where text should.
 NESTED = "\0\0"
 NO_TEXT = pl.Series(dtype=pl.String)
-# Unix time in microseconds from here on cannot be taken for another unit. It is in 1973.
-LEAST_US = 10**14
 # What `survey` finds that some texts of a column may be.
 PADDED, BRACKETED, DECIMAL = 1, 2, 4
 
 _SPACE, _OPEN_LIST, _OPEN_OBJECT, _PLUS, _POINT, _ZERO = b" [{+.0"
 # The bytes that the UTF-8 of a space beyond ASCII can start with.
 _LATIN, _FIRST_WIDE, _LAST_WIDE = 0xC2, 0xE1, 0xE3
-_CAST_TO_TEXT = (pl.String, pl.Boolean, pl.Categorical, pl.Enum, pl.Date, pl.Datetime, pl.Null)
+_LAST_DAY = 3_000_000
+_CAST_TO_TEXT = (pl.String, pl.Boolean, pl.Categorical, pl.Enum, pl.Date, pl.Null)
 
 
 def to_texts(column: Column, *, joins_lists: bool = False) -> pl.Series:
     """Each value as `as_text` spells it."""
     if isinstance(column, pl.Series):
         column = column.ext.storage() if isinstance(column.dtype, pl.BaseExtension) else column
-        if getattr(column.dtype, "time_zone", None):
-            column = column.dt.epoch("us").clip(LEAST_US)
+        if isinstance(column.dtype, pl.Datetime):  # as in JSON, since generated ids depend on it
+            form = "%FT%T%.f%:z" if column.dtype.time_zone else "%F %T%.f"
+            return finite_times(column).dt.to_string(form)
+        column = finite_times(column)
         if column.dtype in _CAST_TO_TEXT or column.dtype.is_integer():
             return column.cast(pl.String)
         column = list(column.to_numpy()) if column.dtype == pl.Float32 else column.to_list()
@@ -50,6 +50,14 @@ def to_texts(column: Column, *, joins_lists: bool = False) -> pl.Series:
         for each in column
     ]
     return pl.Series(texts, dtype=pl.String)
+
+
+def finite_times(column: pl.Series) -> pl.Series:
+    """Some databases write infinity, which has no text. It becomes null."""
+    if column.dtype not in (pl.Date, pl.Datetime):
+        return column
+    days = column.cast(pl.Date, strict=False).to_physical()
+    return column.set((days.abs() > _LAST_DAY).fill_null(True), None)
 
 
 def _text(value: Any, joins_lists: bool) -> str:
@@ -73,7 +81,9 @@ def _survey(offsets: Array, data: Array) -> tuple[int, int, int]:
             continue
         first, last = data[start], stop - 1
         found |= BRACKETED * (first in (_OPEN_LIST, _OPEN_OBJECT, 0))
-        found |= DECIMAL * (stop - start > 4 and data[stop - 3] == _PLUS)
+        found |= DECIMAL * (
+            stop - start > 4 and (data[stop - 3] == _PLUS or data[start + 1] == _POINT)
+        )
         while last > start and (data[last] & 0xC0 == 0x80 or data[last] == _ZERO):
             last -= 1
         found |= DECIMAL * (data[last] == _POINT)
@@ -86,7 +96,7 @@ def _survey(offsets: Array, data: Array) -> tuple[int, int, int]:
 
 def survey(column: pl.Series) -> tuple[int, int, int]:
     """The longest text's bytes, how many are empty or null, and flags from their first and last."""
-    return _survey(*Strings.of_arrow(_arrow(column)))
+    return _survey(*Strings.of_arrow(arrow(column)))
 
 
 def join_lists(column: pl.Series) -> pl.Series:
@@ -98,7 +108,7 @@ def join_lists(column: pl.Series) -> pl.Series:
     return column.to_frame().select(pl.when(is_list).then(items).otherwise(text)).to_series()
 
 
-def _arrow(column: pl.Series) -> pa.Array:
+def arrow(column: pl.Series) -> pa.Array:
     return column.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
@@ -112,12 +122,3 @@ def given(column: pl.Series | None, rows: int) -> Array:
 
 def hashes(column: pl.Series | None, rows: int) -> Array:
     return np.zeros(rows, np.uint64) if column is None else hash_strings(Strings.of_column(column))
-
-
-def coded(column: pl.Series | None, rows: int, code: Callable[[str], int], missing: int) -> Array:
-    """For a column with few distinct values: `code` is called once for each."""
-    if column is None:
-        return np.full(rows, missing)
-    encoded = _arrow(column).dictionary_encode(null_encoding="encode")
-    codes = [missing if text is None else code(text) for text in encoded.dictionary.to_pylist()]
-    return np.array(codes, np.int64)[np.frombuffer(encoded.indices.buffers()[1], np.int32, rows)]

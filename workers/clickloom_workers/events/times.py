@@ -3,14 +3,16 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from datetime import UTC, date, datetime, time, timedelta
+from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from functools import lru_cache
+from typing import Any
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
 
+from clickloom_featurestore.settings.input import InputSettings
 from clickloom_models.jit import Array
 
 UNREADABLE = -(1 << 62)
@@ -37,10 +39,11 @@ _COMPACT = {8: "%Y%m%d", 14: "%Y%m%d%H%M%S"}
 
 
 class TimeReader:
-    def __init__(self, time_zone: str, date_order: str, formats: tuple[str, ...] = ()) -> None:
-        self._zone, self._date_order, self._formats = ZoneInfo(time_zone), date_order, formats
+    def __init__(self, settings: InputSettings) -> None:
+        self._zone, self._date_order = ZoneInfo(settings.time_zone), settings.date_order
+        self._formats = settings.time_formats
         self._date = lru_cache(4096)(self._read_date)
-        self._orders: set[str] = set()
+        self._orders: set[Any] = set()
 
     def read(self, texts: pl.Series) -> Array:
         """The usual forms are read a column at a time, and what they leave a value at a time."""
@@ -89,7 +92,9 @@ class TimeReader:
             if parts := _PARTS.fullmatch(" ".join(text[:200].split())):
                 if (day := self._date(parts["date"] + (parts["year"] or ""))) is None:
                     return AMBIGUOUS
-                moment = datetime.combine(day, _clock(parts["clock"] or "0:00", parts["offset"]))
+                moment = datetime.fromisoformat(
+                    f"{day}T{_clock(parts['clock'])}{parts['offset'] or ''}"
+                )
                 if zone := parts["zone"]:
                     moment = moment.replace(tzinfo=ZoneInfo(zone) if "/" in zone else UTC)
                 return self._microseconds(moment)
@@ -101,7 +106,7 @@ class TimeReader:
 
     def _read_date(self, text: str) -> date | None:
         """None if it has more than one reading."""
-        readings, spaced = {}, re.sub(r"[-/., ]+", " ", text)
+        readings, spaced = {}, re.sub(r"(?i)[-/., ]+|(?<=sep)t\b", " ", text)
         for order, forms in ({"": _DATES} | _ORDERS).items():
             for form in forms:
                 with suppress(ValueError):
@@ -118,11 +123,11 @@ class TimeReader:
         return next(iter(readings.values())) if len(set(readings.values())) == 1 else None
 
 
-def _clock(text: str, offset: str | None) -> time:
-    if text[-1] in "mM":
-        hour, _, rest = text[:-2].strip().partition(":")
-        text = f"{time.strptime(hour + text[-2:], '%I%p').hour}:{rest}"
-    return time.fromisoformat("0" * (text[1] == ":") + text + (offset or ""))
+def _clock(text: str | None) -> str:
+    hour, _, rest = (text or "0:00").lower().partition(":")
+    if rest.endswith("m") and int(hour) <= 12:
+        hour, rest = str(int(hour) % 12 + 12 * rest.endswith("pm")), rest[:-2].strip()
+    return f"{hour:0>2}:{rest}"
 
 
 def _plausible(times: pl.Series) -> Array:

@@ -1,6 +1,7 @@
 """Rows on their way to events: their text made tidy, and the faults of their records."""
 
 import re
+from collections.abc import Callable
 
 import numpy as np
 import polars as pl
@@ -14,16 +15,19 @@ from clickloom_workers.events.texts import (
     BRACKETED,
     DECIMAL,
     NESTED,
+    NO_TEXT,
     PADDED,
+    arrow,
     given,
     join_lists,
     survey,
 )
 
-# An id that is JSON in a cell.
+# An object in a cell, as JSON or as Python prints it; and an id that is any JSON.
+_OBJECT = r"""^\{["'][^"']*["']:.*\}$"""
 _JSON = r'^(\{\}|\[\]|\{".*": .*\}|\[["{].*\]|\[\d+(, \d+)*\])$'
 # How a spreadsheet or a data frame writes a long number, without its last digits.
-_ROUNDED = r"^-?\d([.,]\d+)?[eE]\+\d\d$"
+_ROUNDED = r"^-?\d(([.,]\d+)?[eE]\+\d\d|\.\d+E\d\d?)$"
 WHOLE_FLOAT = r"^(-?\d+)\.0+$"
 _NOT_TEXT = "object or list in place of text"
 
@@ -44,11 +48,19 @@ class Rows:
             found |= given(self.columns[name], self.size)
         return found
 
+    def get(self, name: str) -> pl.Series:
+        return self.columns[name] if name in self.columns else NO_TEXT.clear(self.size)
+
+    def coded(self, name: str, code: Callable[[str], int], missing: int) -> Array:
+        """For a field with few distinct values: `code` is called once for each."""
+        if name not in self.columns:
+            return np.full(self.size, missing)
+        found = arrow(self.columns[name]).dictionary_encode(null_encoding="encode")
+        codes = [missing if text is None else code(text) for text in found.dictionary.to_pylist()]
+        return np.array(codes, np.int64)[found.indices.to_numpy()]
+
     def unset(self, name: str) -> Array:
-        column = self.columns.get(name)
-        return (
-            np.zeros(self.size, np.bool_) if column is None else column.eq_missing(UNSET).to_numpy()
-        )
+        return self.get(name).eq_missing(UNSET).to_numpy()
 
     def reject(self, rows: Array, cause: str, detail: str, field: str | None = None) -> None:
         """With `field`, the message starts with that field's value."""
@@ -78,9 +90,8 @@ class Rows:
             if found & PADDED:
                 column = column.str.strip_chars()
             if found & BRACKETED:
-                nested = column.str.contains(
-                    f"^{NESTED}|{_JSON}" if is_id else f"^{NESTED}"
-                ).arg_true()
+                pattern = f"^{NESTED}|{_OBJECT}" + (f"|{_JSON}" if is_id else "")
+                nested = column.str.contains(pattern).arg_true()
                 self.bad_values += [
                     (name, row, _nested(name, column[row], layout)) for row in nested
                 ]
@@ -97,7 +108,7 @@ class Rows:
 
 def _nested(field: str, value: str, layout: Layout) -> Fault:
     value, path = value.removeprefix(NESTED), (*layout.paths[field], field)[0]
-    part = key[1] if (key := re.match(r'\[?\{"(\w+)"', value)) else "0"
+    part = key[1] if (key := re.match(r"""\[?\{["']([\w$]+)""", value)) else "0"
     advice = (
         f'Name a part of it, as in input.fields.{field} = "{path}.{part}", or leave it out with "".'
     )

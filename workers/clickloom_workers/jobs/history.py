@@ -81,9 +81,7 @@ def _times_us(column: pl.Series, settings: InputSettings) -> Array:
     """Read as the timestamps of events are."""
     if isinstance(column.dtype, pl.Datetime) and column.dtype.time_zone and not column.has_nulls():
         return column.dt.epoch("us").to_numpy(writable=True)
-    times_us = TimeReader(settings.time_zone, settings.date_order, settings.time_formats).read(
-        column.cast(pl.String)
-    )
+    times_us = TimeReader(settings).read(column.cast(pl.String))
     if len(unread := np.flatnonzero(times_us <= AMBIGUOUS)):
         row = int(unread[0])
         raise ClickloomError(

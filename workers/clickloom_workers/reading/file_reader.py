@@ -1,7 +1,6 @@
 """One file, a chunk of events at a time, with counts of what it held."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
 from fnmatch import fnmatch
@@ -11,7 +10,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import polars as pl
-from msgspec.structs import replace
 
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.jit import Array
@@ -25,12 +23,11 @@ from clickloom_workers.events.records import Records
 from clickloom_workers.events.texts import hashes
 from clickloom_workers.reading.content import Block, Content
 from clickloom_workers.reading.inputs import partition_of
-from clickloom_workers.reading.parquet import parse_rows, row_as_json
+from clickloom_workers.reading.parquet import instants_in, parse_rows, row_as_json
 from clickloom_workers.reading.tables import Table
 
 # A file is given up when it starts with this many bad records and no good one.
 _HOPELESS_RECORDS = 10_000
-_CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")
 
 # Makes ids for rows that have none, from their lines and the hashes of their timestamps.
 type NameRows = Callable[[Array, Array], pl.Series]
@@ -48,19 +45,16 @@ class Chunk(NamedTuple):
 class FileReader:
     def __init__(self, content: Content, settings: Settings, layout: Layout) -> None:
         self.content, self.layout, self.input = content, layout, settings.input
-        self.path = path = PurePath(content.name.lower())
+        path = PurePath(content.name.lower())
         self.partition = {k: v for k, v in partition_of(content.name).items() if layout.reads(k)}
-        self.is_named_for_clicks = "impression" not in path.name and bool(
-            _CLICK_WORD.search(path.name) or "clicks" in path.parent.parts[-2:]
-        )
         patterns = (pattern.lower() for pattern in self.input.click_files if pattern)
         self.holds_clicks = any(fnmatch(path.name, each) or path.match(each) for each in patterns)
-        infer_clicks = self.input.infer_clicks or self.is_named_for_clicks
-        settings = replace(settings, input=replace(self.input, infer_clicks=infer_clicks))
         self.decoder = Decoder(settings, layout, takes_counts=True)
         self._mapper = Mapper(layout, has_null_words=content.is_table)
         self.paths_read = self._mapper.paths_read
         self.table = Table(content, layout, self.input) if content.is_table else None
+        is_zoned = self.input.time_zone != "UTC"
+        self._instants = instants_in(content.parquet) if is_zoned and content.parquet else set()
         self._looked_for_date_order = False
         self.lines = self.records = self.ignored = 0
         self.kinds, self.positions = Counter[int](), Counter[int]()
@@ -88,7 +82,9 @@ class FileReader:
                 block = table.read(data, first, is_last=bytes_read >= content.size)
             elif content.parquet:
                 raw: Any = partial(row_as_json, data, first)
-                block = Block(first + len(data), parse_rows(data, first, reads), raw)
+                block = Block(
+                    first + len(data), parse_rows(data, first, self.layout, self._instants), raw
+                )
             else:
                 lines = enumerate(split := data.split(b"\n"), first)
                 texts = {at: line for at, line in lines if line and not line.isspace()}

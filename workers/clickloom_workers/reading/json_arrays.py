@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 import msgspec
 
@@ -13,38 +14,49 @@ from clickloom_workers.events.limits import MAX_RECORD_BYTES
 _ARRAY_OR_INDENTED = re.compile(
     rb'(?!\s*+\[.*\]\s*\n\{)\s*+\[\s*(?:[{\]]|null)|\s*\{[ \t\r]*\n\s*"'
 )
-_BETWEEN = re.compile(r"[\s,\[\]\ufeff]*")
-_SPACES = re.compile(rb'("(?:[^"\\]|\\.)*+")|\s+')
+_BETWEEN = re.compile(r"(?:[\s,]|\]\s*\[?)*")
+_STRING = r'"(?:[^"\\]|\\.)*+"'
+_SPACES = re.compile(rf"({_STRING})|\s+".encode())
+_MARKS = re.compile(rf"{_STRING}?|[][{{}},]")
 _find_end = json.JSONDecoder(strict=False, object_pairs_hook=len).raw_decode
 
 
 def needs_line_breaks(head: bytes) -> bool:
     """Whether a file that starts so is JSON, but not with one record on each line."""
+    lines = head.decode(errors="replace").strip().split("\n")[:2]
     with suppress(ValueError, RecursionError):
-        line = head.lstrip().partition(b"\n")[0].decode(errors="replace")
-        if line[:1] == "{" and line[_find_end(line)[1] :].lstrip(" ,")[:1] == "{":
+        if all(x[:1] == "{" == x[_find_end(x)[1] :].lstrip(" ,")[:1] for x in lines):
             return True
     return bool(_ARRAY_OR_INDENTED.match(head))
 
 
 def one_record_a_line(blocks: Iterator[str]) -> Iterator[bytes]:
-    """Raises EOFError where it is not JSON, since the next record cannot be found."""
-    text, block = "", " "
-    while block:
-        text, at, lines = text + (block := next(blocks, "")), 0, []
-        while (at := _BETWEEN.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-            try:
-                end = _find_end(text, at)[1]
-            except (ValueError, RecursionError) as error:
-                if block and len(text) - at <= 4 * MAX_RECORD_BYTES:
-                    break
-                raise EOFError(
-                    f"{str(error).partition(': line')[0]}, in the record {text[at : at + 60]!r}"
-                ) from None
+    text = last = next(blocks).lstrip("\ufeff \t\r\n")
+    closing, text = "]" if text[0] == "[" else "}", text.removeprefix("[")
+    for block in chain(blocks, [""]):
+        text, last, at, lines = text + block, block.strip() or last, 0, []
+        while end := _end_of(text, at := _BETWEEN.match(text, at).end()):  # type: ignore[union-attr]
             record, at = text[at:end].encode(errors="surrogateescape"), end
             try:
                 lines.append(msgspec.json.format(record, indent=-1))
-            except ValueError:
+            except ValueError, RecursionError:
                 lines.append(_SPACES.sub(rb"\1", record).replace(b"\n", b" "))
-        text = text[at:]
+        if len(text := text[at:]) > 4 * MAX_RECORD_BYTES:
+            break
         yield b"\n".join([*lines, b""])
+    if text or not last.rstrip(", \t\r\n").endswith(closing):
+        raise EOFError("its brackets do not close")
+
+
+def _end_of(text: str, start: int) -> int:
+    """0 if the record goes on. One that is not a valid object ends where its brackets close."""
+    with suppress(ValueError, RecursionError):
+        if text.startswith("{", start):
+            return _find_end(text, start)[1]
+    depth = 0
+    for mark in _MARKS.finditer(text, start):
+        if not depth and mark[0] in ",]":
+            return mark.start()
+        if not (depth := depth + (mark[0] in "[{") - (mark[0] in "]}")) and mark[0] in "]}":
+            return mark.end()
+    return 0

@@ -1,7 +1,7 @@
 """Parquet rows as columns, and the hashes and JSON by which a file is known."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, Any
 
 import msgspec
@@ -14,14 +14,15 @@ from clickloom_models.hashing import combine_each, hash_strings
 from clickloom_models.jit import Array
 from clickloom_models.strings import Strings
 from clickloom_workers.events.json_records import TOO_MANY_VALUES
+from clickloom_workers.events.layouts import Layout
 from clickloom_workers.events.limits import MAX_VALUES
 from clickloom_workers.events.records import Parsed
-from clickloom_workers.events.texts import hashes
+from clickloom_workers.events.texts import finite_times, hashes
 
 HASH_BYTES = 8
 BATCH_ROWS = 1 << 14
 _BATCH_BYTES = 8 << 20
-_LAST_DAY = 3_000_000
+_AS_JSON = msgspec.json.Encoder(decimal_format="number").encode
 
 
 def parquet_batches(file: IO[bytes], most_rows: int = BATCH_ROWS) -> Iterator[pl.DataFrame]:
@@ -31,54 +32,46 @@ def parquet_batches(file: IO[bytes], most_rows: int = BATCH_ROWS) -> Iterator[pl
     groups = map(reader.metadata.row_group, range(reader.num_row_groups))
     row_bytes = max((g.total_byte_size // max(g.num_rows, 1) for g in groups), default=0)
     rows = min(1 + _BATCH_BYTES // max(row_bytes, 1), most_rows, BATCH_ROWS)
-    # Spark and Hive store instants as INT96, which has no zone.
-    instants = {each.path for each in reader.schema if each.physical_type == "INT96"}
     # Arrow's threads would cost more CPU time than the reading.
     for batch in reader.iter_batches(rows, use_threads=False):
-        frame = pl.DataFrame(
-            dict(zip(batch.schema.names, map(_series, batch.columns), strict=True))
-        )
-        yield (pl.DataFrame([_in_utc(each, instants) for each in frame]) if instants else frame)
+        yield pl.DataFrame(list(map(_series, batch.columns, batch.schema.names, strict=True)))
+
+
+def instants_in(file: IO[bytes]) -> set[str]:
+    """The paths of its INT96 columns, in which Spark and Hive store instants with no zone."""
+    from pyarrow import parquet
+
+    return {c.path for c in parquet.read_metadata(file).schema if c.physical_type == "INT96"}
 
 
 def _in_utc(column: pl.Series, paths: set[str]) -> pl.Series:
     if column.dtype == pl.Struct:
         inner = {path.removeprefix(f"{column.name}.") for path in paths}
-        return pl.DataFrame([_in_utc(each, inner) for each in column.struct.unnest()]).to_struct(
-            column.name
-        )
-    return (
-        column.dt.replace_time_zone("UTC")
-        if column.name in paths and column.dtype == pl.Datetime
-        else column
-    )
+        fields = [_in_utc(each, inner) for each in column.struct.unnest()]
+        return pl.DataFrame(fields).to_struct(column.name)
+    return column.dt.replace_time_zone("UTC") if column.name in paths else column
 
 
-def _series(column: pa.Array) -> pl.Series:
-    """Polars has no 256-bit decimals. A path enters the JSON text that stands for them."""
-    if getattr(column.type, "tz", None):  # nor zones such as +05:30
+def _series(column: pa.Array, name: str) -> pl.Series:
+    """Polars has no zones such as +05:30, and no 256-bit decimals. Those become JSON text."""
+    if (getattr(column.type, "tz", None) or "").endswith((":30", ":45")):
         column = column.cast(pa.timestamp(column.type.unit, "UTC"))
     if "decimal256" not in str(column.type):
-        return pl.Series(column)
-    as_json = msgspec.json.Encoder(decimal_format="number").encode
-    texts = (
-        as_json(v).decode() if column.type.num_fields else as_text(v) for v in column.to_pylist()
-    )
-    return pl.Series(texts, dtype=pl.String)
+        return pl.Series(name, column)
+    spell = _AS_JSON if column.type.num_fields else as_text
+    return pl.Series(name, map(as_text, map(spell, column.to_pylist())), pl.String)
 
 
-def parse_rows(rows: pl.DataFrame, first: int, wanted: Callable[[str], bool]) -> Iterator[Parsed]:
-    rows, numbers = (
-        rows[[name for name in rows.columns if wanted(name)] or [rows.columns[0]]],
-        np.arange(len(rows)) + first,
-    )
-    over = np.zeros(len(rows), bool)
-    for column in rows.select(pl.selectors.list()):
+def parse_rows(
+    rows: pl.DataFrame, first: int, layout: Layout, instants: set[str]
+) -> Iterator[Parsed]:
+    columns = [_in_utc(c, instants) if instants else c for c in rows if layout.reads(c.name)]
+    numbers, over = np.arange(len(rows)) + first, np.zeros(len(rows), bool)
+    for column in (each for each in columns if each.dtype == pl.List):
         over |= column.list.len().fill_null(0).to_numpy() > MAX_VALUES
     faults = dict.fromkeys(numbers[over].tolist(), TOO_MANY_VALUES)
-    yield Parsed(
-        numbers[~over].tolist(), (rows.filter(~over) if faults else rows).to_dict(), faults
-    )
+    kept = {each.name: each.filter(~over) if faults else each for each in columns}
+    yield Parsed(numbers[~over].tolist(), kept, faults)
 
 
 def row_as_json(rows: pl.DataFrame, first: int, number: int) -> bytes:
@@ -92,7 +85,7 @@ def as_json_lines(rows: pl.DataFrame) -> bytes:
 
 def row_hashes(rows: pl.DataFrame) -> Array:
     """These identify ingested files. Encodings, column order and all-null columns do not matter."""
-    return _sum_by_name(map(_hashes, rows), rows.columns, len(rows))
+    return _sum_by_name((_hashes(each.alias("")) for each in rows), rows.columns, len(rows))
 
 
 def _sum_by_name(columns: Iterable[Array], names: list[str], rows: int) -> Array:
@@ -134,11 +127,7 @@ def _without_bytes(column: pl.Series) -> pl.Series:
     """Older writers store text as bytes. Other bytes, such as UUIDs, become digits."""
     if isinstance(column.dtype, pl.BaseExtension):
         column = column.ext.storage()
-    if column.dtype in (pl.Date, pl.Datetime):  # some databases write infinity, which has no text
-        return column.set(
-            (column.cast(pl.Date, strict=False).to_physical().abs() > _LAST_DAY).fill_null(True),
-            None,
-        )
+    column = finite_times(column)
     if column.dtype == pl.Struct:
         fields = map(_without_bytes, column.struct.unnest())
         return pl.DataFrame(list(fields)).to_struct(column.name)

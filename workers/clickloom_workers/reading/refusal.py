@@ -1,14 +1,19 @@
 """The validation errors for which a whole file is refused, once it has been read."""
 
+import re
+from pathlib import PurePath
+
 from clickloom_workers.events.batch import Kind
-from clickloom_workers.events.decoding import AMBIGUOUS_DATE, NO_TYPE, POSITION_ZERO
+from clickloom_workers.events.decoding import AMBIGUOUS_DATE, POSITION_ZERO
 from clickloom_workers.events.faults import NOT_UTF8, quoted
+from clickloom_workers.events.kinds import NO_TYPE
 from clickloom_workers.reading.file_reader import FileReader
-from clickloom_workers.reading.suggestions import LABELS, named, unused_columns
+from clickloom_workers.reading.suggestions import LABELS, aliases_of, named, unused_columns
 from clickloom_workers.reading.tables import BACKSLASH, NEW_HEADER
 
 # With this many impressions at one position, its neighbour must have some too.
 _TELLING_IMPRESSIONS = 20
+_CLICK_WORD = re.compile(r"(?<![a-z])clicks?(?![a-z])")
 
 
 def refusal_of(file: FileReader, *, is_new: bool) -> str | None:
@@ -46,11 +51,10 @@ def refusal_of(file: FileReader, *, is_new: bool) -> str | None:
 
 
 def _counts_error(file: FileReader) -> str | None:
-    unused = [] if "impressions" in file.layout.mapped else unused_columns(file)
-    clicks = named(["clicks"], [*unused, *file.paths_read.get("clicked", ())])
-    if not (clicks and (shown := named(["impressions", "impr", "imps"], unused))):
-        return None
-    if file.kinds[Kind.AD] or "impression_id" in file.paths_read:
+    is_one_each = file.kinds[Kind.AD] or "impression_id" in file.paths_read
+    unused = [] if is_one_each or "impressions" in file.layout.mapped else unused_columns(file)
+    clicks = named(aliases_of("clicks"), unused) or min(file.paths_read.get("clicked", [""]))
+    if not (clicks and (shown := named(aliases_of("impressions"), unused))):
         return None
     return (
         f"{file.content.name} seems to hold counts. Set input.fields.impressions = {quoted(shown)} "
@@ -60,15 +64,21 @@ def _counts_error(file: FileReader) -> str | None:
 
 def _clicks_error(file: FileReader) -> str | None:
     """An error if clicks seem to be missed. Ingesting again could not mend that."""
-    name, layout = file.content.name, file.layout
+    name, path = file.content.name, PurePath(file.content.name.lower())
     if file.kinds[Kind.CLICK] or file.paths_read.keys() & {"clicked", "impressions"}:
         return None
-    if layout.paths["clicked"] and (label := named(LABELS, unused_columns(file))):
-        return (
-            f"{name} has no clicks, but a column {quoted(label)} that is not read. Set "
-            f'input.fields.clicked = {quoted(label)}, or to "" to leave it out.'
-        )
-    if file.decoder.has_untyped and file.is_named_for_clicks and not file.holds_clicks:
+    is_untyped = "type" not in file.paths_read and "ads" not in file.paths_read
+    suspects: dict[str, tuple[str, ...]] = {"clicked": LABELS}
+    if is_untyped and b"click" in file.content.head(1 << 16).lower():
+        suspects["type"] = aliases_of("type")
+    for field, aliases in suspects.items():
+        if file.layout.paths[field] and (column := named(aliases, unused_columns(file))):
+            return (
+                f"{name} has no clicks, but a column {quoted(column)} that is not read. Set "
+                f'input.fields.{field} = {quoted(column)}, or to "" to leave it out.'
+            )
+    is_named = _CLICK_WORD.search(path.name) or "clicks" in path.parent.parts[-2:]
+    if is_untyped and is_named and "impression" not in path.name:
         return (
             f"{name} is named for clicks, but has positions or queries as impressions do. "
             'Add it to input.click_files, or put "impressions" in its name.'

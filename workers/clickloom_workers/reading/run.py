@@ -54,7 +54,7 @@ class Run:
             self.skipped += [content.name] if content.size else []
             return
         newest, keyed = spans[-1], partial(self.versions.uncommitted, spans)
-        name_rows = row_namer(file, spans)
+        name_rows = row_namer(file, spans, self.versions.salt)
         for decoded, rejects, unnamed, bytes_read in file.chunks(spans[0].first, name_rows):
             events, faults, ignored, queries = decoded
             if queries is not None:

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from clickloom_featurestore.settings.families import AD_FIELDS
 from clickloom_featurestore.settings.settings import Settings
+from clickloom_workers.events.aggregates import COUNTS
 from clickloom_workers.events.decoding import POSITION_ZERO
 from clickloom_workers.events.layouts import layout_of, normalize_name
 from clickloom_workers.reading.content import Content
@@ -29,8 +30,8 @@ _FIELD_NAMES = {
     "request_id": "searchid queryid reqid auctionid pageviewid serpid rankingid srchid itemlistid",
     "ad_id": "itemid productid sku creativeid listingid docid objectid item product ad",
     "position": "pos rank slot ordinal adposition",
-    "impressions": "impr imps",
-    "clicks": "",
+    "impressions": "impr imps impressioncount adimpressions views",
+    "clicks": "clickcount linkclicks adclicks",
     "clicked": " ".join([*LABELS, "label", "clicks"]),
     "query": "searchquery searchterm userquery querytext q search keywords",
     "user_id": "uid user userkey visitorid customerid clientid userpseudoid",
@@ -54,12 +55,15 @@ _TYPE_NAMES = {
 _SAMPLE_BYTES = 1 << 17
 
 
+def aliases_of(field: str) -> tuple[str, ...]:
+    return normalize_name(field), *_FIELD_NAMES[field].split()
+
+
 def sample_of(content: Content) -> Content:
     head = content.head(_SAMPLE_BYTES)
     head = head[: head.rfind(b"\n") + 1] if len(head) == _SAMPLE_BYTES else head
-    return Content(
-        content.name, io.BytesIO(head), len(head), "line", content.is_table and bool(head)
-    )
+    is_table = content.is_table and bool(head)
+    return Content(content.name, io.BytesIO(head), len(head), "line", is_table)
 
 
 def unused_columns(file: FileReader) -> list[str]:
@@ -91,9 +95,8 @@ def suggest(samples: list[Content], settings: Settings, format: str | None) -> S
     def trial(changes: Suggested) -> list[FileReader]:
         own = settings.input
         for (table, key), value in changes.items():
-            own = replace(
-                own, **{table: getattr(own, table) | {key: value}} if table else {key: value}
-            )
+            change = {table: getattr(own, table) | {key: tuple(value)}} if table else {key: value}
+            own = replace(own, **change)
         changed = replace(settings, input=own)
         files = [FileReader(sample, changed, layout_of(changed, format)) for sample in samples]
         for file in files:
@@ -112,21 +115,17 @@ def suggest(samples: list[Content], settings: Settings, format: str | None) -> S
     for key in reversed(list(found)):
         others = {other: value for other, value in found.items() if other != key}
         found = others if score(others) > score(found) else found
-    return found
+    return {key: v[0] if key[0] == "fields" and len(v) == 1 else v for key, v in found.items()}
 
 
 def _proposals(files: list[FileReader], is_native: bool) -> Suggested:
     found: Suggested = {}
     for file in files:
-        unused, top = unused_columns(file), file.layout.first_position
-        if 2 * file.causes[POSITION_ZERO] > file.positions[1]:
+        unused, at = unused_columns(file), file.positions
+        is_assumed = file.input.first_position == "format"
+        if 2 * file.causes[POSITION_ZERO] > at[1]:
             found["", "first_position"] = 0
-        elif (
-            top == 0
-            and file.positions[2]
-            and not file.positions[1]
-            and file.input.first_position == "format"
-        ):
+        elif is_assumed and file.layout.first_position == 0 and at[2] and not at[1]:
             found["", "first_position"] = 1
         if not is_native:
             continue
@@ -134,40 +133,30 @@ def _proposals(files: list[FileReader], is_native: bool) -> Suggested:
             return {("", "format"): "ubi"}
         if "event" in unused and {"fields", "ranking"} & set(unused):
             return {("", "format"): "metarank"}
-        # Impressions and clicks may have different names for one field.
-        for key, column in _fields(file, unused).items():
-            others = found.get(("fields", key), column)
-            found["fields", key] = column if others == column else (*_as_tuple(others), column)
-        for ours, aliases in _TYPE_NAMES.items():
-            if theirs := [each for each in file.types if normalize_name(each) in aliases.split()]:
-                found["types", ours] = list(
-                    dict.fromkeys([*found.get(("types", ours), ()), *theirs])
-                )
+        # Impressions and clicks may have different names for one field or type.
+        names = [(("fields", field), column) for field, column in _fields(file, unused)]
+        for theirs in file.types:
+            kinds = (k for k, v in _TYPE_NAMES.items() if normalize_name(theirs) in v.split())
+            names += [(("types", ours), theirs) for ours in kinds]
+        for key, name in names:
+            found[key] = list(dict.fromkeys([*found.get(key, ()), name]))
     return found
 
 
-def _as_tuple(value: str | tuple[str, ...]) -> tuple[str, ...]:
-    return (value,) if isinstance(value, str) else value
-
-
-def _fields(file: FileReader, unused: list[str]) -> dict[str, str]:
-    found, is_all_ignored = dict[str, str](), file.ignored and not file.kinds.total()
-    for field, aliases in _FIELD_NAMES.items():
-        ads = found.get("ads") or next(iter(file.paths_read.get("ads", ())), None)
-        columns, names = [each for each in unused if each not in found.values()], aliases.split()
-        inside = [each for each in columns if each.startswith(f"{ads}.")]
-        is_read = field in file.paths_read and not (field == "type" and is_all_ignored)
-        match = named(
-            [normalize_name(field)] * (field not in file.paths_read) + names,
-            inside if ads and field in AD_FIELDS else columns,
-        )
-        is_count = "impressions" in found or "impressions" in file.paths_read
-        if field not in (*file.layout.paths, "impressions", "clicks") or field == (
-            "clicked" if is_count else "clicks"
-        ):
-            continue
-        if match and not is_read:
-            found[field] = match
-        if field in _WITHIN_ADS and match not in inside and named([_WITHIN_ADS[field]], inside):
-            found[f"ads.{field}"] = _WITHIN_ADS[field]
-    return found
+def _fields(file: FileReader, unused: list[str]) -> Iterator[tuple[str, str]]:
+    """In a request, the ad's fields come from its list of ads. A click's `ad_id` lies outside."""
+    read = set(file.paths_read) - ({"type"} if file.ignored and not file.kinds.total() else set())
+    ads = min(file.paths_read.get("ads", [""])) or named(aliases_of("ads"), unused)
+    inside = [each for each in unused if ads and each.startswith(f"{ads}.")]
+    outside = [each for each in unused if each not in inside]
+    has_counts = "impressions" in read or named(aliases_of("impressions"), outside)
+    read |= {"clicked"} if has_counts else {"clicks"}
+    for field in (each for each in _FIELD_NAMES if each not in read):
+        if f"{ads}.{_WITHIN_ADS.get(field)}" in inside and not named(aliases_of(field), inside):
+            yield f"ads.{field}", _WITHIN_ADS[field]
+        for columns in [inside] if inside and field in AD_FIELDS else [outside, inside]:
+            if field in (*file.layout.paths, *COUNTS) and (
+                match := named(aliases_of(field), columns)
+            ):
+                columns.remove(match)
+                yield field, match

@@ -34,6 +34,7 @@ BACKSLASH = Fault(
 )
 _DELIMITERS = ",\t;|"
 _HEADER_WITHIN_LINES = 50
+_RAW_LINES = 1000
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 csv.field_size_limit(max(csv.field_size_limit(), 4 * MAX_RECORD_BYTES))
@@ -98,6 +99,7 @@ class Table:
                 .replace(b"\xff\xfe", b"\\")
             )
         *skipped, data = (self._unfinished + data).split(b"\n", max(self.header_lines - first, 0))
+        self._unpaired = 0  # no quote before this line opens a cell of several lines
         lines, first, faults = data.split(b"\n")[:-1], first + len(skipped), Faults()
         numbers, count = np.arange(len(lines)) + first, len(lines)
         if (frame := self._read_sound(data, lines)) is None:
@@ -155,7 +157,8 @@ class Table:
             return TOO_LARGE, 1
         cells, count = self._split(lines[at]), 1
         for strict in (True, False) if b'"' in lines[at] else ():
-            source = map(lines.__getitem__, range(at, len(lines))) if strict else [lines[at], b""]
+            stop = len(lines) if at >= self._unpaired else at + 1
+            source = map(lines.__getitem__, range(at, stop)) if strict else [lines[at], b""]
             texts = (line.decode(errors="surrogateescape") + "\n" for line in source)
             reader = csv.reader(
                 texts, delimiter=self._delimiter, skipinitialspace=True, strict=strict
@@ -163,8 +166,13 @@ class Table:
             try:
                 found, taken = next(reader), reader.line_num
             except csv.Error as error:
-                if "end of data" in str(error) and not is_last:
-                    return None
+                if (
+                    "end of data" in str(error)
+                    and at + reader.line_num == len(lines) > self._unpaired
+                ):
+                    if not is_last and sum(map(len, lines[at:])) <= MAX_RECORD_BYTES:
+                        return None
+                    self._unpaired = len(lines)
                 if b'\\"' in lines[at] and self._escape == "unknown":
                     return BACKSLASH, 1
                 continue
@@ -199,7 +207,8 @@ class Table:
 
     def _raw(self, lines: list[bytes], at: int) -> bytes:
         """A row means nothing without its header, so a dead letter holds both, as JSON."""
-        cells, count = self._row(lines, at, is_last=True) or ([], 1)
+        self._unpaired = 0
+        cells, count = self._row(lines[at : at + _RAW_LINES], 0, is_last=True) or ([], 1)
         if isinstance(cells, Fault):
             return b"\n".join(lines[at : at + count]).rstrip(b"\r")
         row = {}

@@ -65,6 +65,7 @@ class FileVersions:
             for name, (first, lines, known_types, *cut) in stored.items()
         }
         self._in_this_run: set[str] = set()
+        self.salt = b""  # the folder values that are part of the last file claimed
         self._lines = 0  # of the files that this run has read
 
     @property
@@ -76,9 +77,10 @@ class FileVersions:
 
         The values in its folders' names are part of a file, unless it was first read without them.
         """
-        names = content.versions(self._versions, b"")
+        names, self.salt = content.versions(self._versions, b""), b""
         if partition and self._versions.keys().isdisjoint(names):
-            names = content.versions(self._versions, repr(sorted(partition.items())).encode())
+            self.salt = repr(sorted(partition.items())).encode()
+            names = content.versions(self._versions, self.salt)
         chain = [self._versions[name] for name in names if name in self._versions]
         if names[-1] not in self._versions:
             first = chain[-1].lines - content.was_cut_short(chain[-1].name) if chain else 0
@@ -144,7 +146,7 @@ class FileVersions:
         return entries
 
 
-def row_namer(file: FileReader, spans: list[Span]) -> NameRows:
+def row_namer(file: FileReader, spans: list[Span], salt: bytes) -> NameRows:
     """An id is a hash of the file's first lines, the row's line and its timestamp.
 
     A shorter or corrected copy then gives the same ids. A version with too few distinct lines to
@@ -159,7 +161,6 @@ def row_namer(file: FileReader, spans: list[Span]) -> NameRows:
             start = b"\n".join([*lines[: at + 1], b""])
             break
     origins = (span.origin.name for span in spans)
-    salt = repr(sorted(file.partition.items())).encode() if file.partition else b""
     starts = (start + salt if start and reaches(name, start) else name.encode() for name in origins)
     seeds = np.array(list(map(xxhash.xxh3_64_intdigest, starts)), np.uint64)
 
