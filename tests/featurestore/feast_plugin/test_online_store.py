@@ -288,11 +288,11 @@ def test_an_entitys_name_stands_for_its_join_key(store_of):
     assert_same_response(found, through_online_read(store, *request))
 
 
-def test_a_bytes_key_is_read_as_utf8_or_refused(store_of):
-    _, store = store_of([impression(0, ad_id="é")])
+def test_a_bytes_key_is_read_as_text_or_as_digits(store_of):
+    _, store = store_of([impression(0, ad_id="é"), impression(0, impression_id="b", ad_id="ff")])
     found = store.get_online_features(COUNT, {"ad_id": ["é".encode(), "é"]}).to_dict()
     assert found == {"ad_id": ["é", "é"], "ad_impressions": [1, 1]}
     found = store.get_online_features(COUNT, {"ad_id": [Value(bytes_val="é".encode())]})
     assert found.to_dict()["ad_impressions"] == [1]
-    with pytest.raises(ClickloomError, match=r"ad_id in entity row 1 .* not UTF-8"):
-        store.get_online_features(COUNT, {"ad_id": [b"a", b"\xff"]})
+    found = store.get_online_features(COUNT, {"ad_id": [b"a", b"\xff"]}).to_dict()
+    assert found["ad_impressions"] == [None, 1]

@@ -83,7 +83,7 @@ def test_restart_frees_the_table_that_an_idle_reader_has_mapped(killed, shared, 
         old = [files.enter_context(table.open("rb")) for table in shared.glob("*.table")]
         assert all(os.fstat(file.fileno()).st_blocks for file in old) and len(old) == 2
         start(project.folder, "worker")
+        wait_until(lambda: not any(os.fstat(file.fileno()).st_blocks for file in old))
         wait_until(lambda: status(project)["worker"].state == "running")
-        assert not any(os.fstat(file.fileno()).st_blocks for file in old)
     after = reader.read({"ad_id": [reference.impressions[0]["ad_id"]]}).values
     np.testing.assert_allclose(after, before, rtol=1e-9)

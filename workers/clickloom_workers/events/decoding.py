@@ -194,8 +194,8 @@ class Decoder:
         if times[dated].min() > _YEAR_2033_US and stamps.str.contains(_HOUR_DIGITS).all():
             self.misread.add("timestamp")
             self.ambiguities["timestamp"] = (
-                f"timestamp is {quoted(stamps.drop_nulls()[0])}, which is read as Unix time. If it is a date "
-                'and an hour, set input.time_format = "%Y%m%d%H".'
+                f"timestamp is {quoted(stamps.drop_nulls()[0])}, which is read as Unix time. If it "
+                'is a date and an hour, set input.time_format = "%Y%m%d%H".'
             )
         return np.where(dated, times, 0)
 
