@@ -107,7 +107,7 @@ def test_suggestion_that_would_lose_the_records_is_left_out(tmp_path):
 def test_one_check_finds_the_type_and_takes_no_title_from_the_page(tmp_path):
     products = [{"product_id": "p1", "name": "Steel"}, {"product_id": "p2", "name": "Gold"}]
     record = {"type": "track", "event": "Product List Viewed", "timestamp": START_S}
-    record |= {"context": {"page": {"title": "Search"}}}
+    record |= {"context": {"page": {"title": "Search"}, "device": {"type": "ios"}}}
     record |= {"properties": {"search_id": "s", "products": products}}
     tap = record | {
         "event": "Product Clicked",

@@ -154,9 +154,8 @@ def _fields(file: FileReader, unused: list[str]) -> Iterator[tuple[str, str]]:
     for field in (each for each in _FIELD_NAMES if each not in read):
         if f"{ads}.{_WITHIN_ADS.get(field)}" in inside and not named(aliases_of(field), inside):
             yield f"ads.{field}", _WITHIN_ADS[field]
+        aliases = aliases_of(field)[field in file.paths_read :]  # if our name has been of no use
         for columns in [inside] if inside and field in AD_FIELDS else [outside, inside]:
-            if field in (*file.layout.paths, *COUNTS) and (
-                match := named(aliases_of(field), columns)
-            ):
+            if field in (*file.layout.paths, *COUNTS) and (match := named(aliases, columns)):
                 columns.remove(match)
                 yield field, match
