@@ -116,3 +116,8 @@ def test_one_check_finds_the_type_and_takes_no_title_from_the_page(tmp_path):
     suggested = suggested_for(tmp_path, [record, tap])
     settings = tomllib.loads("".join(f"{k} = {json.dumps(v)}\n" for k, v in suggested.items()))
     assert read(tmp_path, "a", **settings["input"]).column("title") == ["Steel", "Gold", None]
+
+
+def test_part_of_an_object_is_suggested_for_a_field_of_its_name(tmp_path):
+    suggested = suggested_for(tmp_path, [impression(geo={"city": "Lyon", "country": "FR"})])
+    assert suggested == {"input.fields.geo": "geo.country"}

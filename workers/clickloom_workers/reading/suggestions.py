@@ -146,6 +146,7 @@ def _proposals(files: list[FileReader], is_native: bool) -> Suggested:
 def _fields(file: FileReader, unused: list[str]) -> Iterator[tuple[str, str]]:
     """In a request, the ad's fields come from its list of ads. A click's `ad_id` lies outside."""
     read = set(file.paths_read) - ({"type"} if file.ignored and not file.kinds.total() else set())
+    read -= {each.partition(".")[0] for each in unused if "." in each} - {"ads"}  # hold objects
     ads = min(file.paths_read.get("ads", [""])) or named(aliases_of("ads"), unused)
     inside = [each for each in unused if ads and each.startswith(f"{ads}.")]
     outside = [each for each in unused if each not in inside]
