@@ -10,6 +10,7 @@ from functools import cached_property, lru_cache
 from clickloom_featurestore.settings.families import AD_FIELDS, text_fields
 from clickloom_featurestore.settings.settings import Settings
 from clickloom_models.errors import ClickloomError
+from clickloom_workers.events.aggregates import COUNTS
 from clickloom_workers.events.faults import quoted
 from clickloom_workers.events.records import RECORD_TYPE
 
@@ -155,7 +156,7 @@ def layout_of(settings: Settings, format: str | None = None) -> Layout:
             "JSON, CSV and Parquet are told apart by their content."
         )
     default = _FORMATS[format](field_names(settings))
-    names = (*field_names(settings), "impressions", "clicks")
+    names = (*field_names(settings), *COUNTS)
     mapped = {
         name: tuple(re.sub(r"\[(\d+)\]", r".\1", path) for path in _several(theirs))
         for name, theirs in settings.input.fields.items()

@@ -104,7 +104,7 @@ class _Level:
         for path in paths:
             for key in sorted(self._keys.get(normalize_name(path), ()), key=path.__ne__):
                 yield key, self, key
-            for dot in (at for at, mark in enumerate(path) if mark == ".") if "." in path else ():
+            for dot in (at for at, mark in enumerate(path) if mark == "."):
                 for key in self._keys.get(normalize_name(path[:dot]), ()):
                     if key not in self._inner:
                         self._inner[key] = self.within(self.columns[key], self._layout)

@@ -112,9 +112,9 @@ def arrow(column: pl.Series) -> pa.Array:
     return column.to_arrow(compat_level=pl.CompatLevel.oldest())
 
 
-def given(column: pl.Series | None, rows: int) -> Array:
-    if column is None or not column.null_count():
-        return np.full(rows, column is not None)
+def given(column: pl.Series, rows: int) -> Array:
+    if not column.null_count():
+        return np.ones(rows, np.bool_)
     array = column.to_arrow(compat_level=pl.CompatLevel.newest())
     bits = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")
     return bits[array.offset : array.offset + rows].view(np.bool_)

@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from datetime import datetime
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -17,6 +16,7 @@ from clickloom_models.units import datetime_of
 from clickloom_workers.events.aggregates import expanded
 from clickloom_workers.events.batch import Kind
 from clickloom_workers.reading.check_summary import summary
+from clickloom_workers.reading.content import Content
 from clickloom_workers.reading.inputs import Input, find_inputs
 from clickloom_workers.reading.run import Run
 from clickloom_workers.reading.sorting import Spool
@@ -25,6 +25,7 @@ from clickloom_workers.reading.trial_join import TrialJoin
 from clickloom_workers.reading.unpacking import open_content
 from clickloom_workers.runtime.tables import as_plain_text
 
+_MOST_SAMPLES = 4
 _QUANTILES = {"min": 0, "median": 0.5, "p90": 0.9, "p99": 0.99, "max": 1}
 _WINDOWS_S = {"5m": 300, "10m": 600, "30m": 1800} | {
     f"{h}h": 3600 * h for h in (1, 2, 6, 12, 24, 72, 168)
@@ -96,13 +97,9 @@ def check(
     # Files are described whole, and judged by what is new in them.
     whole = Run(settings, format, {}, log)
     new = Run(settings, format, sources, log) if sources.get("files") else whole
-    files, samples, times, causes, examples = (
-        [],
-        dict[Any, Any](),
-        [],
-        Counter[str](),
-        dict[str, str](),
-    )
+    files, times = list[FileCheck](), list[int]()
+    causes, examples = Counter[str](), dict[str, str]()
+    samples: dict[tuple[str, ...], Content] = {}  # by their columns
     with closing(Spool(scratch)) as spool:
         join = TrialJoin(spool)
         for source in find_inputs(paths):
@@ -121,8 +118,8 @@ def check(
                     if (found := file.paths_read.get(name))
                 }
                 files.append(FileCheck(content.name, file.records, fields, unused, new.refusal))
-                if len(samples) < 4:  # one of each shape
-                    samples.setdefault((*fields, *unused), sample_of(content))
+                if len(samples) < _MOST_SAMPLES and (*fields, *unused) not in samples:
+                    samples[*fields, *unused] = sample_of(content)
             causes, examples = causes + file.causes, file.examples | examples
         clicks = join.matches()
     if error := new.all_ignored_error():
